@@ -1,0 +1,63 @@
+"""What a backend is, and what it is handed. Inside `backends`, tensors are (batch, heads, tokens, dim)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+class BackendError(RuntimeError):
+    """A backend cannot run on this machine, or cannot take this call."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One attention call with checked shapes. The tensors may have any strides.
+
+    `k` and `v` may have fewer heads than `q`; each then serves consecutive query heads.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    mask: Tensor | None = None  # 4-D and broadcastable; True or 0.0 is visible
+    causal: bool = False  # aligned at the top left
+    alibi_slopes: Tensor | None = None  # (batch or 1, heads)
+
+    @property
+    def has_key_mask(self) -> bool:
+        """Whether there is a mask, and it is the same for every head and query."""
+        return self.mask is not None and self.mask.shape[1:3] == (1, 1)
+
+    @property
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(x.requires_grad for x in (self.q, self.k, self.v))
+
+    def new_output(self) -> Tensor:
+        """Stored token by token, so that the models' (batch, tokens, heads * dim) is a view of it."""
+        batch, heads, tokens, _ = self.q.shape
+        return self.q.new_empty(batch, tokens, heads, self.v.shape[3]).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where the sequences of a variable-length call lie. They are packed end to end in a `Call` of batch 1."""
+
+    cu_seqlens_q: Tensor  # int32 running totals from 0, on the call's device
+    cu_seqlens_k: Tensor
+    longest_q: int
+    longest_k: int
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A dense backend. Its two questions get None, or a sentence of need, finding and remedy."""
+
+    name: str
+    unavailable: Callable[[torch.device], str | None]
+    declines: Callable[[Call], str | None]
+    attend: Callable[[Call], Tensor]
+    describe: Callable[[Call], str]  # what computes this call, for the report
+    attend_varlen: Callable[[Call, Sequences], Tensor] | None = None  # None: one `attend` for each sequence

@@ -1,0 +1,1 @@
+"""Triton and Gluon kernels. They know block lists, and nothing about windows."""

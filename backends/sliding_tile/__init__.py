@@ -1,0 +1,1 @@
+"""Sliding-tile attention: windows, geometry, the plan and its executors."""

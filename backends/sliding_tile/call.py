@@ -1,0 +1,17 @@
+"""What a sliding-tile executor is handed."""
+
+from dataclasses import dataclass
+
+from ..contract import Call
+from .geometry import Thw, Tiling
+
+
+@dataclass(frozen=True)
+class SparseCall:
+    """Self-attention over `tiling.layout`. `dense` is the same call without windows; its mask is a key mask."""
+
+    dense: Call
+    tiling: Tiling
+    windows: tuple[Thw, ...]  # one for each query head, in tiles
+    summarize: bool  # far tiles count through pooled keys and values, instead of being dropped
+    qk_8bit: bool = False  # a permission: used only where it is faster

@@ -1,0 +1,114 @@
+"""Tiles and windows on a token grid: who sees whom. Tensors here are small and live on the CPU."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+Thw = tuple[int, int, int]
+
+WHOLE_AXIS = 1 << 20  # a window size that covers any axis
+DENSE_WINDOW: Thw = (WHOLE_AXIS, WHOLE_AXIS, WHOLE_AXIS)
+PUBLISHED_TILE: Thw = (6, 8, 8)
+SUMMARY_TOKENS = 64  # groups of 384 were measured to be too coarse
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    """A sequence as a model holds it: `before` global tokens, the grid in raster order, `after` global tokens."""
+
+    grid_thw: Thw
+    before: int = 0
+    after: int = 0
+
+    @property
+    def video_tokens(self) -> int:
+        return math.prod(self.grid_thw)
+
+    @property
+    def tokens(self) -> int:
+        return self.before + self.video_tokens + self.after
+
+
+def window_extent(tiles: int, window: int) -> int:
+    """How many of an axis's tiles a window covers. An even size acts as the next odd one."""
+    return min(2 * (window // 2) + 1, tiles)
+
+
+def window_starts(tiles: int, window: int) -> Tensor:
+    """The first key tile of each query tile on one axis. At a border the window moves inward and keeps its size."""
+    extent = window_extent(tiles, window)
+    return (torch.arange(tiles) - extent // 2).clamp(0, tiles - extent)
+
+
+def axis_visibility(tiles: int, window: int) -> Tensor:
+    """(query tile, key tile) on one axis: True where the key tile is in range."""
+    offsets = torch.arange(tiles) - window_starts(tiles, window)[:, None]
+    return (offsets >= 0) & (offsets < window_extent(tiles, window))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A layout cut into tiles, which are numbered in raster order. The last tile of an axis may be short."""
+
+    layout: TokenLayout
+    tile_thw: Thw
+    already_tiled: bool = False  # the grid's tokens arrive in tile order instead of raster order
+
+    @cached_property
+    def axis_tile_sizes(self) -> tuple[Tensor, ...]:
+        """For each axis, the tokens that each of its tiles spans."""
+        axes = zip(self.layout.grid_thw, self.tile_thw, strict=True)
+        return tuple((size - torch.arange(0, size, step)).clamp(max=step) for size, step in axes)
+
+    @cached_property
+    def tiles_thw(self) -> Thw:
+        t, h, w = (len(sizes) for sizes in self.axis_tile_sizes)
+        return t, h, w
+
+    @cached_property
+    def tile_sizes(self) -> Tensor:
+        """The number of tokens in each tile."""
+        t, h, w = self.axis_tile_sizes
+        return (t[:, None, None] * h[:, None] * w).flatten()
+
+    @cached_property
+    def order(self) -> Tensor:
+        """Tile order, as positions in the model's sequence: the grid tile by tile, then the global tokens."""
+        layout = self.layout
+        video = torch.arange(layout.video_tokens)
+        if not self.already_tiled:
+            t, h, w = (torch.repeat_interleave(sizes) for sizes in self.axis_tile_sizes)
+            tile_of_token = (t[:, None, None] * self.tiles_thw[1] + h[:, None]) * self.tiles_thw[2] + w
+            video = tile_of_token.flatten().argsort(stable=True)
+        trailing = torch.arange(layout.before + layout.video_tokens, layout.tokens)
+        return torch.cat([layout.before + video, torch.arange(layout.before), trailing])
+
+    @cached_property
+    def summary_tiles(self) -> Tensor:
+        """The tile of each summary group. A tile is cut evenly into groups of about `SUMMARY_TOKENS`."""
+        return torch.repeat_interleave(((self.tile_sizes + SUMMARY_TOKENS // 2) // SUMMARY_TOKENS).clamp(min=1))
+
+    @cached_property
+    def summary_bounds(self) -> Tensor:
+        """Group `g` pools the tokens `order[bounds[g] : bounds[g + 1]]`."""
+        tiles = self.summary_tiles
+        parts = tiles.bincount()
+        part = torch.arange(len(tiles)) - (parts.cumsum(0) - parts)[tiles]
+        tile_starts = self.tile_sizes.cumsum(0) - self.tile_sizes
+        ends = tile_starts[tiles] + (part + 1) * self.tile_sizes[tiles] // parts[tiles]
+        return torch.nn.functional.pad(ends, (1, 0))
+
+    def extent(self, window_tiles: Thw) -> Thw:
+        """The tiles that a window really covers here. Windows of equal extent are the same window."""
+        t, h, w = map(window_extent, self.tiles_thw, window_tiles)
+        return t, h, w
+
+    def density(self, window_tiles: Thw) -> float:
+        """The share of video query-key pairs that a window computes exactly."""
+        pairs = 1
+        for sizes, window in zip(self.axis_tile_sizes, window_tiles, strict=True):
+            pairs *= int((sizes[:, None] * sizes * axis_visibility(len(sizes), window)).sum())
+        return pairs / self.layout.video_tokens**2
