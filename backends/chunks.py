@@ -1,0 +1,96 @@
+"""Ways to compute one call as several smaller ones. They depend on shapes alone, never on tensor values."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+
+from torch import Tensor
+
+from .contract import Call, Sequences
+from .masks import mask_of_rows
+
+Attend = Callable[[Call], Tensor]
+
+# CUDA kernels put the batch on a grid axis, which ends at 65,535.
+MAX_LAUNCH_BATCH = 2**15
+
+
+def score_count(call: Call) -> int:
+    batch, heads, queries, _ = call.q.shape
+    return batch * heads * queries * call.k.shape[2]
+
+
+def ungrouped(call: Call) -> Call:
+    """The same call with a key and value head for each query head."""
+    group = call.q.shape[1] // call.k.shape[1]
+    if group == 1:
+        return call
+    k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (call.k, call.v))
+    return replace(call, k=k, v=v)
+
+
+def by_batch(call: Call, attend: Attend, size: int) -> Tensor:
+    batch = call.q.shape[0]
+    if batch <= size:
+        return attend(call)
+    output = call.new_output()
+    for start in range(0, batch, size):
+        part = slice(start, start + size)
+        mask, slopes = (x if x is None or len(x) == 1 else x[part] for x in (call.mask, call.alibi_slopes))
+        piece = replace(call, q=call.q[part], k=call.k[part], v=call.v[part], mask=mask, alibi_slopes=slopes)
+        output[part] = attend(piece)
+    return output
+
+
+def by_heads(call: Call, attend: Attend, size: int) -> Tensor:
+    heads = call.q.shape[1]
+    if heads <= size:
+        return attend(call)
+    group = heads // call.k.shape[1]
+    size = size // group * group or 1  # whole groups of query heads, or single heads
+    output = call.new_output()
+    for start in range(0, heads, size):
+        part = slice(start, start + size)
+        shared = slice(start // group, (start + size - 1) // group + 1)
+        mask, slopes = (x if x is None or x.shape[1] == 1 else x[:, part] for x in (call.mask, call.alibi_slopes))
+        piece = Call(call.q[:, part], call.k[:, shared], call.v[:, shared], call.scale, mask, call.causal, slopes)
+        output[:, part] = attend(piece)
+    return output
+
+
+def in_head_groups(call: Call, attend: Attend, max_scores: int) -> Tensor:
+    """Pieces of whole heads: as many as have `max_scores` scores between them, and at least one."""
+    heads = max(1, max_scores // max(1, call.q.shape[2] * call.k.shape[2]))
+    return by_batch(call, lambda piece: by_heads(piece, attend, heads), max(1, heads // call.q.shape[1]))
+
+
+def in_query_blocks(call: Call, attend: Attend, max_scores: int) -> Tensor:
+    """Pieces of whole query rows. Causality and ALiBi reach `attend` as part of each piece's mask."""
+    batch, heads, queries, _ = call.q.shape
+    size = max(1, max_scores // max(1, batch * heads * call.k.shape[2]))
+
+    def block(start: int) -> Tensor:
+        stop = min(start + size, queries)
+        return attend(Call(call.q[:, :, start:stop], call.k, call.v, call.scale, mask_of_rows(call, start, stop)))
+
+    if queries <= size:
+        return block(0)
+    output = call.new_output()
+    for start in range(0, queries, size):
+        output[:, :, start : start + size] = block(start)
+    return output
+
+
+def in_chunks(call: Call, attend: Attend, max_scores: int) -> Tensor:
+    """Pieces of at most `max_scores` scores, neither causal nor with ALiBi."""
+    return in_head_groups(call, lambda group: in_query_blocks(group, attend, max_scores), max_scores)
+
+
+def by_sequence(call: Call, sequences: Sequences, attend: Attend) -> Tensor:
+    output = call.new_output()
+    spans = zip(pairwise(sequences.cu_seqlens_q.tolist()), pairwise(sequences.cu_seqlens_k.tolist()), strict=True)
+    for query_span, key_span in spans:
+        queries, keys = slice(*query_span), slice(*key_span)
+        piece = replace(call, q=call.q[:, :, queries], k=call.k[:, :, keys], v=call.v[:, :, keys])
+        output[:, :, queries] = attend(piece) if score_count(piece) else 0.0
+    return output

@@ -1,0 +1,168 @@
+"""FlashAttention 4, 3 or 2, or else the flash kernel that comes with PyTorch."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from . import chunks, flash_kernels
+from .contract import Backend, Call, Sequences
+from .flash_kernels import Kernel, Variant
+from .masks import hidden_and_soft
+from .refusals import not_inference_in
+
+MAX_HEAD_SIZE = 256
+_REMEDY = (
+    "Install a build for this GPU and this torch (`pip install --pre flash-attn-4`, or a flash-attn wheel), "
+    "or use the auto backend."
+)
+
+
+def _variant(call: Call, varlen: bool = False) -> Variant:
+    q = call.q
+    head_size = q.shape[3] + -q.shape[3] % 8
+    varlen = varlen or call.mask is not None
+    return Variant(q.device, q.dtype, head_size, call.causal, varlen, call.alibi_slopes is not None)
+
+
+def _kernel(call: Call, varlen: bool = False) -> Kernel:
+    kernel = flash_kernels.first_working(_variant(call, varlen))
+    assert kernel is not None, "`declines` comes first"
+    return kernel
+
+
+def _unavailable(device: torch.device) -> str | None:
+    if flash_kernels.gpu_of(device) is None:
+        return f"flash needs an NVIDIA or AMD GPU, but the device is {device.type}. Use the auto backend."
+    # The likeliest variant first: FlashAttention 4 spends seconds on compiling each.
+    variants = (Variant(device, torch.bfloat16, 128), Variant(device, torch.float16, 64))
+    if any(flash_kernels.first_working(variant) for variant in variants):
+        return None
+    return f"flash needs a FlashAttention that runs on this GPU, but {flash_kernels.status(variants[0])}. {_REMEDY}"
+
+
+def _lacking(call: Call) -> str | None:
+    """What no generation can compute."""
+    head_size = call.q.shape[3]
+    if head_size > MAX_HEAD_SIZE:
+        return f"takes heads of up to {MAX_HEAD_SIZE}, but this call's have {head_size}"
+    if call.v.shape[3] != head_size:
+        return f"needs values as wide as keys, but they are {call.v.shape[3]} and {head_size} wide"
+    if call.causal and call.alibi_slopes is not None and call.q.shape[2] != call.k.shape[2]:
+        return "takes causal with ALiBi only for as many queries as keys, but this call's lengths differ"
+    if call.mask is None:
+        return None
+    if not call.has_key_mask:
+        return "takes only masks that hide whole keys, but this call's differs between queries or heads"
+    if call.causal or call.alibi_slopes is not None:
+        return "takes a mask only without causal and ALiBi, but this call combines them"
+    if hidden_and_soft(call.mask)[1] is not None:
+        return "takes only masks that hide keys, but this call's mask weights them"
+    return None
+
+
+def _declines(call: Call) -> str | None:
+    if reason := not_inference_in((torch.float16, torch.bfloat16), call, "flash"):
+        return reason
+    if lack := _lacking(call):
+        return f"flash {lack}. Use the auto backend."
+    if flash_kernels.first_working(variant := _variant(call)) is None:
+        return f"flash needs a kernel for this call, but {flash_kernels.status(variant)}. {_REMEDY}"
+    return None
+
+
+def _loadable(x: Tensor) -> Tensor:
+    """The kernels load 16 bytes at a time, and some cannot broadcast."""
+    if spare := -x.shape[3] % 8:
+        x = pad(x, (0, spare))
+    *outer, inner = x.stride()
+    if inner == 1 and x.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _launch(call: Call, sequences: Sequences | None = None) -> Tensor:
+    kernel = _kernel(call, sequences is not None)
+    padded = replace(call, q=_loadable(call.q), k=_loadable(call.k), v=_loadable(call.v))
+    output = kernel.attend(padded, sequences)
+    return output if output.shape[3] == call.v.shape[3] else output[..., : call.v.shape[3]]
+
+
+def _attend_visible_keys(call: Call) -> Tensor:
+    """Each batch row becomes a sequence of a variable-length call, without its hidden keys."""
+    assert call.mask is not None
+    batch, _, queries, _ = call.q.shape
+    keys = call.k.shape[2]
+    visible = ~hidden_and_soft(call.mask)[0][:, 0, 0].expand(batch, keys)
+    blind = ~visible.any(1)
+    visible[:, 0] |= blind  # not every generation takes a sequence without keys
+    rows, columns = visible.nonzero(as_tuple=True)
+    k, v = (x.transpose(1, 2)[rows, columns][None].transpose(1, 2) for x in (call.k, call.v))
+    q = call.q.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
+    totals_q = torch.arange(0, (batch + 1) * queries, queries, dtype=torch.int32, device=q.device)
+    totals_k = pad(visible.sum(1).cumsum(0), (1, 0)).int()
+    packed = _launch(Call(q, k, v, call.scale), Sequences(totals_q, totals_k, queries, keys))
+    output = packed[0].unflatten(1, (batch, queries)).transpose(0, 1)
+    return output.masked_fill_(blind[:, None, None, None], 0.0)
+
+
+def _attend_causal_rectangle(call: Call) -> Tensor:
+    """Top-left alignment: a causal square, then any queries below it, which see every key."""
+    side = min(call.q.shape[2], call.k.shape[2])
+    square = _launch(replace(call, q=call.q[:, :, :side], k=call.k[:, :, :side], v=call.v[:, :, :side]))
+    if side == call.q.shape[2]:
+        return square
+    return torch.cat([square, _launch(replace(call, q=call.q[:, :, side:], causal=False))], 2)
+
+
+def _attend_batch(call: Call) -> Tensor:
+    if call.mask is not None:
+        return _attend_visible_keys(call)
+    if call.causal and call.q.shape[2] != call.k.shape[2]:
+        return _attend_causal_rectangle(call)
+    return _launch(call)
+
+
+def _attend(call: Call) -> Tensor:
+    return chunks.by_batch(call, _attend_batch, chunks.MAX_LAUNCH_BATCH)
+
+
+def _attend_varlen(call: Call, sequences: Sequences) -> Tensor:
+    totals_q, totals_k = sequences.cu_seqlens_q, sequences.cu_seqlens_k
+    in_one_launch = (
+        len(totals_q) <= chunks.MAX_LAUNCH_BATCH
+        and (not call.causal or torch.equal(totals_q, totals_k))
+        and bool((totals_q.diff() > 0).all() & (totals_k.diff() > 0).all())
+        and flash_kernels.first_working(_variant(call, varlen=True)) is not None
+    )
+    return _launch(call, sequences) if in_one_launch else chunks.by_sequence(call, sequences, _attend)
+
+
+def _describe(call: Call) -> str:
+    return flash_kernels.status(_variant(call))
+
+
+def beats_sdpa(call: Call) -> bool:
+    """FlashAttention 4 and 3 pass cuDNN on long sequences of wide heads, on the data-centre GPUs they are made for."""
+    gpu = flash_kernels.gpu_of(call.q.device)
+    if gpu is None or gpu.rocm or not 9 <= gpu.capability[0] <= 11:
+        return False
+    if call.q.shape[3] != 128 or min(call.q.shape[2], call.k.shape[2]) < 4096:
+        return False
+    if call.q.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    results = (flash_kernels.checked(newer, _variant(call)) for newer in (flash_kernels.FA4, flash_kernels.FA3))
+    return any(isinstance(result, Kernel) for result in results)
+
+
+def attend_packed(call: Call, qkv: Tensor) -> Tensor:
+    """`call`, whose q, k and v are the parts of one (batch, tokens, 3, heads, dim) projection."""
+    plain = call.mask is None and call.alibi_slopes is None and qkv.shape[4] % 8 == 0
+    packed = _kernel(call).packed if plain and len(qkv) <= chunks.MAX_LAUNCH_BATCH else None
+    if packed is None:
+        return _attend(call)
+    return flash_kernels.output_of(packed(qkv, softmax_scale=call.scale, causal=call.causal)).transpose(1, 2)
+
+
+FLASH = Backend("flash", _unavailable, _declines, _attend, _describe, _attend_varlen)

@@ -1,0 +1,224 @@
+"""Finds a FlashAttention that works: each generation is imported, launched and checked before it gets a call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .contract import Call, Sequences
+from .pytorch import PYTORCH
+from .refusals import dtype_name, one_line
+
+
+class Gpu(NamedTuple):
+    rocm: bool
+    capability: tuple[int, int]
+
+
+class Variant(NamedTuple):
+    """What decides which compiled kernel a call gets. A build may lack any of them."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float16
+    head_size: int = 64
+    causal: bool = False
+    varlen: bool = False
+    alibi: bool = False
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One generation's functions. They take (batch, tokens, heads, dim), and align causal at the bottom right."""
+
+    dense: Callable[..., Any]
+    varlen: Callable[..., Any]
+    packed: Callable[..., Any] | None = None
+
+    def attend(self, call: Call, sequences: Sequences | None = None) -> Tensor:
+        with torch.cuda.device_of(call.q):  # FlashAttention 4 launches on the thread's current GPU
+            return self._launch(call, sequences)
+
+    def _launch(self, call: Call, sequences: Sequences | None) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
+        # All by keyword: the generations order their arguments differently.
+        options: dict[str, Any] = {"softmax_scale": call.scale, "causal": call.causal}
+        if call.alibi_slopes is not None:
+            options["alibi_slopes"] = call.alibi_slopes.float().expand(len(q), -1).contiguous()
+        if sequences is None:
+            return output_of(self.dense(q, k, v, **options)).transpose(1, 2)
+        result = self.varlen(
+            q[0],
+            k[0],
+            v[0],
+            cu_seqlens_q=sequences.cu_seqlens_q,
+            cu_seqlens_k=sequences.cu_seqlens_k,
+            max_seqlen_q=sequences.longest_q,
+            max_seqlen_k=sequences.longest_k,
+            **options,
+        )
+        return output_of(result)[None].transpose(1, 2)
+
+
+def output_of(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return result if isinstance(result, Tensor) else result[0]
+
+
+def _import_4() -> Kernel:
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    return Kernel(flash_attn_func, flash_attn_varlen_func)
+
+
+def _import_3() -> Kernel:
+    try:
+        import flash_attn_3.flash_attn_interface as module
+    except ModuleNotFoundError as error:
+        if error.name not in ("flash_attn_3", "flash_attn_3.flash_attn_interface"):
+            raise
+        import flash_attn_interface as module  # its place in older builds
+
+    packed = getattr(module, "flash_attn_qkvpacked_func", None)
+    return Kernel(module.flash_attn_func, module.flash_attn_varlen_func, packed)
+
+
+def _import_2() -> Kernel:
+    import flash_attn as module
+
+    if getattr(module, "__file__", None) is None:  # FlashAttention 4 alone makes an empty namespace of this name
+        raise ModuleNotFoundError(name="flash_attn")
+    return Kernel(module.flash_attn_func, module.flash_attn_varlen_func, module.flash_attn_qkvpacked_func)
+
+
+def _bundled(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float,
+    causal: bool,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
+) -> Any:
+    longest = (max_seqlen_q or q.shape[1], max_seqlen_k or k.shape[1])
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, 0.0, causal, False, scale=softmax_scale
+    )
+
+
+@dataclass(frozen=True)
+class Generation:
+    name: str
+    load: Callable[[], Kernel]
+    modules: tuple[str, ...]  # the absence of these means "not installed"; any other failure means "broken"
+    needs: str
+    supports: Callable[[Gpu], bool]
+    alibi: bool = False
+
+
+FA4 = Generation(
+    "FlashAttention 4",
+    _import_4,
+    ("flash_attn", "flash_attn.cute"),
+    "an NVIDIA GPU of capability 8.0 or later",
+    lambda gpu: not gpu.rocm and gpu.capability >= (8, 0),
+)
+# On a GPU that its build lacks, this one ends the process instead of raising, so it is not tried there.
+FA3 = Generation(
+    "FlashAttention 3",
+    _import_3,
+    ("flash_attn_interface",),
+    "an NVIDIA Hopper GPU (capability 9.0)",
+    lambda gpu: not gpu.rocm and gpu.capability[0] == 9,
+)
+FA2 = Generation(
+    "FlashAttention 2",
+    _import_2,
+    ("flash_attn",),
+    "ROCm or an NVIDIA GPU of capability 8.0 or later",
+    lambda gpu: gpu.rocm or gpu.capability >= (8, 0),
+    alibi=True,
+)
+BUNDLED = Generation(
+    "PyTorch's bundled flash kernel",
+    lambda: Kernel(_bundled, _bundled),
+    (),
+    FA2.needs,
+    FA2.supports,
+)
+GENERATIONS = (FA4, FA3, FA2, BUNDLED)
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda":
+        return None
+    return Gpu(torch.version.hip is not None, torch.cuda.get_device_capability(device))
+
+
+@cache
+def _load(generation: Generation) -> Kernel | str:
+    try:
+        return generation.load()
+    except Exception as error:  # a stale binary raises anything
+        if isinstance(error, ModuleNotFoundError) and error.name in generation.modules:
+            return f"{generation.name} is not installed"
+        return f"{generation.name} is installed but broken with torch {torch.__version__} ({one_line(error)})"
+
+
+def _trial_error(kernel: Kernel, variant: Variant) -> float:
+    """The relative error of one small launch. Its own generator leaves the user's seed alone."""
+    tokens, heads = 144, 2
+    shape, generator = (3, 1, tokens, heads, variant.head_size), torch.Generator().manual_seed(0)
+    qkv = torch.randn(shape, generator=generator, device="cpu").to(variant.dtype).transpose(2, 3)
+    slopes = torch.full((1, heads), 0.25, device="cpu") if variant.alibi else None
+    q, k, v = qkv.float()
+    want = PYTORCH.attend(Call(q, k, v, 0.1, None, variant.causal, slopes))
+    q, k, v = qkv.to(variant.device)
+    call = Call(q, k, v, 0.1, None, variant.causal, None if slopes is None else slopes.to(variant.device))
+    totals = torch.tensor([0, tokens], dtype=torch.int32, device=variant.device)
+    got = kernel.attend(call, Sequences(totals, totals, tokens, tokens) if variant.varlen else None)
+    return float((got.float().cpu() - want).norm() / want.norm())
+
+
+@lru_cache(maxsize=256)
+def checked(generation: Generation, variant: Variant) -> Kernel | str:
+    """The generation's kernel if it computes this variant, otherwise what was found instead."""
+    gpu = gpu_of(variant.device)
+    assert gpu is not None
+    if not generation.supports(gpu):
+        found = "runs ROCm" if gpu.rocm else "has capability {}.{}".format(*gpu.capability)
+        return f"{generation.name} needs {generation.needs}, and this one {found}"
+    kernel = _load(generation)
+    if isinstance(kernel, str):
+        return kernel
+    if variant.alibi and not generation.alibi:
+        return f"{generation.name} has no ALiBi"
+    trial = f"{dtype_name(variant.dtype)} heads of {variant.head_size}"
+    try:
+        error = _trial_error(kernel, variant)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        return f"{generation.name} does not launch on this GPU for {trial} ({one_line(failure)})"
+    return kernel if error < 0.05 else f"{generation.name} gives wrong results on this GPU for {trial}"
+
+
+def first_working(variant: Variant) -> Kernel | None:
+    results = (checked(generation, variant) for generation in GENERATIONS)
+    return next((result for result in results if isinstance(result, Kernel)), None)
+
+
+def status(variant: Variant) -> str:
+    """The generation that computes this variant, if any, and why each one ahead of it does not."""
+    findings = []
+    for generation in GENERATIONS:
+        result = checked(generation, variant)
+        if isinstance(result, Kernel):
+            return f"{generation.name} ({'; '.join(findings)})" if findings else generation.name
+        findings.append(result)
+    return "; ".join(findings)

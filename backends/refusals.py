@@ -1,0 +1,40 @@
+"""Reasons to decline a call that several backends share."""
+
+from collections.abc import Collection
+
+import torch
+
+from .contract import Call
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def mixed_dtypes(call: Call) -> str | None:
+    if call.q.dtype is call.k.dtype is call.v.dtype:
+        return None
+    found = ", ".join(dtype_name(x.dtype) for x in (call.q, call.k, call.v))
+    return f"Attention needs q, k and v of one dtype, but they are {found}. Convert them to one dtype."
+
+
+def not_inference_in(dtypes: Collection[torch.dtype], call: Call, who: str) -> str | None:
+    """Why `call` is not plain inference in one of `dtypes`."""
+    if reason := mixed_dtypes(call):
+        return reason
+    if call.q.dtype not in dtypes:
+        needed = " or ".join(map(dtype_name, dtypes))
+        return (
+            f"{who} needs {needed}, but this call is {dtype_name(call.q.dtype)}. "
+            f"Run the model in {needed}, or use the pytorch backend."
+        )
+    if call.needs_gradients:
+        return f"{who} is for inference, but this call needs gradients. Use torch.no_grad(), or the pytorch backend."
+    if not call.q.numel() or not call.k.numel():
+        return f"{who} needs at least one query and one key, but this call is empty. Use the pytorch backend."
+    return None
+
+
+def one_line(error: BaseException) -> str:
+    """A vendor's error, short enough for a report."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
