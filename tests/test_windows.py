@@ -2,6 +2,7 @@ import json
 import random
 
 import pytest
+
 from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, WHOLE_AXIS, Tiling, TokenLayout
 from attention_backends.backends.sliding_tile.windows import format_windows, parse_layers, parse_tile, parse_windows
 

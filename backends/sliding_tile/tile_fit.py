@@ -1,0 +1,66 @@
+"""`tile = auto`: the tile that wastes least of the kernels' work on a grid, and is still compact."""
+
+import itertools
+import math
+from collections import Counter
+from functools import lru_cache
+
+from .geometry import SUMMARY_TOKENS, WHOLE_AXIS, Thw, window_extent, window_starts
+
+BLOCK = 128  # the kernels pad queries, and each run of keys along w, to this many tokens
+MAX_TOKENS = 256
+MIN_TILES = 3  # with fewer on an axis, a window of 3 is already all of it
+
+_TYPICAL_WINDOWS = ((3, 3, 3), (1, WHOLE_AXIS, WHOLE_AXIS), (WHOLE_AXIS, 3, 3), (3, 5, 5))
+_TYPICAL_DENSITY = 0.25
+_COMPACTNESS = 0.5
+
+
+@lru_cache(maxsize=64)
+def fit_tile(grid_thw: Thw) -> Thw:
+    """At most 256 tokens, and at least three tiles on every axis of three tokens or more."""
+    steps = (
+        [step for step in range(1, min(size, MAX_TOKENS) + 1) if math.ceil(size / step) >= min(size, MIN_TILES)]
+        for size in grid_thw
+    )
+    t_steps, h_steps, w_steps = steps
+    tiles = [(t, h, w) for t in t_steps for h in h_steps for w in w_steps[: MAX_TOKENS // (t * h)]]
+    smallest = max(map(math.prod, tiles)) * 3 // 8
+    return min((tile for tile in tiles if math.prod(tile) >= smallest), key=lambda tile: _cost(grid_thw, tile))
+
+
+def padded_work(grid_thw: Thw, tile_thw: Thw, window_tiles: Thw) -> float:
+    """The query-key pairs that the kernels compute for each visible pair."""
+    computed = visible = 0
+    t, h, w = map(_axis_groups, grid_thw, tile_thw, window_tiles)
+    for (queries_t, keys_t, n_t), (queries_h, keys_h, n_h), (queries_w, keys_w, n_w) in itertools.product(t, h, w):
+        queries, groups, run = queries_t * queries_h * queries_w, n_t * n_h * n_w, sum(a * n for a, n in keys_w)
+        for (size_t, runs_t), (size_h, runs_h) in itertools.product(keys_t, keys_h):
+            computed += groups * runs_t * runs_h * _padded(queries) * _padded(size_t * size_h * run)
+            visible += groups * runs_t * runs_h * queries * size_t * size_h * run
+    return computed / visible
+
+
+def _cost(grid_thw: Thw, tile_thw: Thw) -> float:
+    work = sum(padded_work(grid_thw, tile_thw, window) for window in _TYPICAL_WINDOWS) / len(_TYPICAL_WINDOWS)
+    summaries = 1 / (SUMMARY_TOKENS * _TYPICAL_DENSITY)
+    span = sum(tile_thw)
+    return (work + summaries) * span**_COMPACTNESS
+
+
+@lru_cache(maxsize=1024)
+def _axis_groups(size: int, step: int, window: int) -> tuple[tuple[int, tuple[tuple[int, int], ...], int], ...]:
+    """Query tiles that share their keys are one group. For each kind: its tokens, its key tiles' sizes, its number."""
+    sizes = [min(step, size - start) for start in range(0, size, step)]
+    queries: Counter[int] = Counter()
+    for start, tokens in zip(window_starts(len(sizes), window).tolist(), sizes, strict=True):
+        queries[start] += tokens
+    extent = window_extent(len(sizes), window)
+    kinds = Counter(
+        (tokens, tuple(Counter(sizes[start : start + extent]).items())) for start, tokens in queries.items()
+    )
+    return tuple((tokens, keys, number) for (tokens, keys), number in kinds.items())
+
+
+def _padded(tokens: int) -> int:
+    return math.ceil(tokens / BLOCK) * BLOCK

@@ -1,0 +1,179 @@
+import itertools
+import math
+import random
+
+import pytest
+import torch
+
+import reference
+from attention_backends.backends.contract import Call
+from attention_backends.backends.sliding_tile import window_errors as scoring
+from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.query_sample import sample_positions
+from attention_backends.backends.sliding_tile.selection import select_windows, spend_budget
+
+GRID, TILE = (8, 12, 12), (2, 3, 3)
+TILING = Tiling(TokenLayout(GRID), TILE)
+SAME_PLACE, SAME_TIME, EVERYTHING = (4, 1, 1), (1, 4, 4), (4, 4, 4)
+
+
+def planted_call(kinds, device, dtype=torch.float32, layout=TILING.layout):
+    """Heads that look at their own place in every frame, at their own frames, or at far keys of like content."""
+    generator = torch.Generator().manual_seed(0)
+    t, h, w = reference.tile_coordinates(GRID, TILE).T
+    q, k, v = torch.randn(3, 1, len(kinds), layout.tokens, 32, generator=generator)
+    video = slice(layout.before, layout.before + layout.video_tokens)
+    for head, kind in enumerate(kinds):
+        if kind == EVERYTHING:
+            q[0, head] *= 3
+            continue
+        code = 8 * torch.nn.functional.one_hot(t if kind == SAME_TIME else h * 4 + w, 32)
+        for x in (q, k):
+            x[0, head] *= 0.3
+            x[0, head, video] += code
+    return Call(*(x.to(device, dtype) for x in (q, k, v)), scale=32**-0.5)
+
+
+def mean_density(tiling, windows):
+    return sum(map(tiling.density, windows)) / len(windows)
+
+
+def random_call(device, tokens, batch=1, heads=2, kv_heads=2, dtype=torch.float32, mask=None, spread=1.0):
+    generator = torch.Generator().manual_seed(tokens)
+    shapes = ((heads, 16, spread), (kv_heads, 16, spread), (kv_heads, 8, 1))
+    q, k, v = (std * torch.randn(batch, tokens, n, dim, generator=generator) for n, dim, std in shapes)
+    q, k, v = (x.to(device, dtype).transpose(1, 2) for x in (q, k, v))
+    return Call(q, k, v, scale=0.25, mask=None if mask is None else mask.to(device))
+
+
+def scored_and_true_errors(call, tiling, summarize):
+    layout = tiling.layout
+    sizes = [sorted({1, min(3, tiles), tiles}) for tiles in tiling.tiles_thw]
+    rows = tiling.order[sample_positions(layout.video_tokens, "selection", 0)].to(call.q.device)
+    dense = reference.attention(call.q[:, :, rows], call.k, call.v, call.mask, call.scale)
+    true = []
+    for window in itertools.product(*sizes):
+        geometry = (layout.grid_thw, tiling.tile_thw, [window] * call.q.shape[1], layout.before, layout.after)
+        sparse = reference.sliding_tiles(call.q, call.k, call.v, *geometry, call.mask, call.scale, summarize, rows)
+        true.append((sparse - dense).square().sum((0, 2, 3)) / dense.square().sum((0, 2, 3)))
+    return scoring.window_errors(call, tiling, sizes, summarize, 0).sqrt(), torch.stack(true, 1).sqrt().float()
+
+
+@pytest.fixture
+def products_in_16_bits(monkeypatch):
+    """What a GPU does, on any device."""
+    monkeypatch.setattr(scoring, "_product_dtype", lambda q: q.dtype)
+
+
+@pytest.mark.parametrize("summarize", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.usefixtures("products_in_16_bits")
+def test_planted_heads_are_found(device, dtype, summarize):
+    kinds = (SAME_PLACE, SAME_TIME, EVERYTHING, SAME_TIME, SAME_PLACE)
+    layout = TokenLayout(GRID, before=5, after=3)
+    density = mean_density(TILING, kinds) + 0.001
+    call = planted_call(kinds, device, dtype, layout)
+    assert select_windows(call, Tiling(layout, TILE), density, summarize) == kinds
+
+
+def test_the_budget_is_kept_and_used(device):
+    call = planted_call((SAME_PLACE, SAME_TIME, EVERYTHING, EVERYTHING), device)
+    for density in (0.02, 0.1, 0.1875, 0.25, 0.5):
+        assert 0.75 * density < mean_density(TILING, select_windows(call, TILING, density, True)) <= density
+
+
+def test_the_ends_of_the_budget(device):
+    call = planted_call((SAME_PLACE, EVERYTHING), device)
+    assert select_windows(call, TILING, 0.001, True) == ((1, 1, 1),) * 2
+    assert select_windows(call, TILING, 1.0, True) == (EVERYTHING,) * 2
+    for density in (0, -1, 25, math.nan):
+        with pytest.raises(ValueError, match=r"such as 0\.25"):
+            select_windows(call, TILING, density, True)
+
+
+def test_the_choice_neither_reads_nor_moves_the_global_generators(device):
+    call = random_call(device, TILING.layout.tokens, heads=4, kv_heads=4, spread=2)
+    first = select_windows(call, TILING, 0.25, True, seed=2**70)
+    torch.manual_seed(5)
+    random.seed(5)
+    states = torch.get_rng_state(), random.getstate()
+    assert select_windows(call, TILING, 0.25, True, seed=2**70) == first
+    assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_scores_equal_the_true_errors_of_the_sampled_queries(device, seed, monkeypatch):
+    rng = random.Random(seed)
+    grid, tile = rng.choice([((5, 7, 9), (2, 4, 4)), ((7, 9, 10), (5, 5, 6)), ((1, 5, 4), (1, 1, 1))])
+    layout = TokenLayout(grid, rng.choice([0, 3, 170]), rng.choice([0, 5]))
+    generator = torch.Generator().manual_seed(seed)
+    keep = torch.rand(rng.choice([1, 2]), 1, 1, layout.tokens, generator=generator) < 0.8
+    keep[0, ..., : layout.before + layout.video_tokens * 3 // 4] = False
+    soft = (100 + torch.randn(keep.shape, generator=generator)).masked_fill(~keep, -math.inf)
+    call = random_call(device, layout.tokens, 2, 4, rng.choice([1, 2, 4]), mask=[None, keep, soft][seed % 3])
+    if seed >= 6:
+        monkeypatch.setattr(scoring, "HEADS_BYTES", 1)
+        monkeypatch.setattr(scoring, "VISIBILITY_BYTES", 2**14)
+    scored, true = scored_and_true_errors(call, Tiling(layout, tile), summarize=seed % 2 == 0)
+    torch.testing.assert_close(scored, true, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("trouble", ["none", "offset keys", "huge scores", "huge values"])
+@pytest.mark.usefixtures("products_in_16_bits")
+def test_scores_in_16_bits(device, dtype, trouble):
+    tiling = Tiling(TokenLayout((7, 9, 10), after=4), (4, 5, 6))
+    call = random_call(device, tiling.layout.tokens, dtype=dtype, spread=100 if trouble == "huge scores" else 1)
+    if trouble == "offset keys":
+        call.q[..., 0], call.k[..., 0] = 40, 40
+    if trouble == "huge values":
+        call.v.mul_(4000).add_(20_000)
+    scored, true = scored_and_true_errors(call, tiling, summarize=True)
+    # A window whose whole weight underflows float32 is scored as an output of zero: error 1 in place of about 1.4.
+    torch.testing.assert_close(scored, true, atol=0.01, rtol=0.4 if trouble == "huge scores" else 0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.usefixtures("products_in_16_bits")
+def test_hidden_keys_do_not_sway_the_scores(device, dtype):
+    keep = (torch.arange(TILING.layout.tokens) % 5 > 0).expand(2, 1, 1, -1).clone()
+    keep[1] = False
+    call = random_call(device, TILING.layout.tokens, batch=2, dtype=dtype, mask=keep)
+    before = scoring.window_errors(call, TILING, [(1, 4)] * 3, True, 0)
+    for x in (call.k, call.v):
+        x.masked_fill_(~call.mask.mT, 60_000)
+    assert before.max() < 100
+    torch.testing.assert_close(scoring.window_errors(call, TILING, [(1, 4)] * 3, True, 0), before)
+
+
+@pytest.mark.parametrize("value", [0.0, math.nan, math.inf])
+def test_degenerate_input_still_gets_windows_within_the_budget(device, value):
+    x = torch.full((1, 2, TILING.layout.tokens, 8), value, device=device)
+    assert mean_density(TILING, select_windows(Call(x, x, x, 1.0), TILING, 0.25, True)) <= 0.25
+
+
+def test_long_axes_get_a_bounded_number_of_candidates(device, monkeypatch):
+    tried = []
+    real = scoring._visibility
+    monkeypatch.setattr(scoring, "_visibility", lambda *arguments: tried.append(arguments[1]) or real(*arguments))
+    tiling = Tiling(TokenLayout((60, 2, 20)), (1, 2, 1))
+    select_windows(random_call(device, tiling.layout.tokens), tiling, 0.25, True)
+    t, h, w = tried[0]
+    assert (len(t), t[:2], t[-1], h, len(w), w[-1]) == (7, (1, 3), 60, (1,), 7, 20)
+
+
+def test_spending_skips_candidates_that_do_not_help():
+    errors = torch.tensor([[1.0, 0.99, 1.2, 0.0], [0.1, 0.05, 0.04, 0.0]])
+    assert spend_budget(errors, [1, 2, 5, 10], 12) == [3, 1]
+    assert spend_budget(errors, [1, 2, 5, 10], 10) == [1, 2]
+
+
+@pytest.mark.gpu
+def test_memory_at_720p(device):
+    tiling = Tiling(TokenLayout((21, 45, 80)), (4, 4, 8))
+    q, k, v = torch.randn(3, 1, tiling.layout.tokens, 40, 128, device=device, dtype=torch.bfloat16).transpose(2, 3)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    windows = select_windows(Call(q, k, v, 128**-0.5), tiling, 0.25, True)
+    assert torch.cuda.max_memory_allocated() - held < 350e6
+    assert 0.2 < mean_density(tiling, windows) <= 0.25
