@@ -21,7 +21,7 @@ class Call:
     q: Tensor
     k: Tensor
     v: Tensor
-    scale: float
+    scale: float  # above zero
     mask: Tensor | None = None  # 4-D and broadcastable; True or 0.0 is visible
     causal: bool = False  # aligned at the top left
     alibi_slopes: Tensor | None = None  # (batch or 1, heads)

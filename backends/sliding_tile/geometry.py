@@ -13,6 +13,7 @@ WHOLE_AXIS = 1 << 20  # a window size that covers any axis
 DENSE_WINDOW: Thw = (WHOLE_AXIS, WHOLE_AXIS, WHOLE_AXIS)
 PUBLISHED_TILE: Thw = (6, 8, 8)
 SUMMARY_TOKENS = 64  # groups of 384 were measured to be too coarse
+MAX_TILES = 16384  # the plan grows with the square of this; 720p in 2,4,4 tiles has 2,640
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,15 @@ class Tiling:
     layout: TokenLayout
     tile_thw: Thw
     already_tiled: bool = False  # the grid's tokens arrive in tile order instead of raster order
+
+    def __post_init__(self) -> None:
+        tiles = math.prod(-(-size // step) for size, step in zip(self.layout.grid_thw, self.tile_thw, strict=True))
+        if tiles > MAX_TILES:
+            tile, grid = ",".join(map(str, self.tile_thw)), "x".join(map(str, self.layout.grid_thw))
+            raise ValueError(
+                f"The tile {tile} cuts the {grid} grid into {tiles} tiles, and the limit is {MAX_TILES}. "
+                "Type a larger tile, such as 6,8,8, or auto."
+            )
 
     @cached_property
     def axis_tile_sizes(self) -> tuple[Tensor, ...]:

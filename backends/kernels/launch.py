@@ -1,0 +1,66 @@
+"""What every launch needs: tensors in a form that compiles once, and settings that fit the card."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..contract import BackendError, Call
+from .launch_settings import Launch
+
+LOG2_E = math.log2(math.e)
+
+_too_large: set[tuple[Hashable, Launch]] = set()
+
+
+def stride_unit(dim: int) -> int:
+    """Strides are passed as multiples of this, so the compiler sees their alignment and no size recompiles."""
+    return math.gcd(dim, 8)
+
+
+def head_constants(dim: int) -> dict[str, int]:
+    """A head is padded to `WIDTH` in registers. 32 is the least that an 8-bit product takes."""
+    return {"DIM": dim, "WIDTH": max(32, 1 << (dim - 1).bit_length()), "STRIDE_UNIT": stride_unit(dim)}
+
+
+def unit_strides(x: Tensor) -> list[int]:
+    unit = stride_unit(x.shape[-1])
+    return [stride // unit for stride in x.stride()[:-1]]
+
+
+def _addressable(x: Tensor) -> Tensor:
+    unit = stride_unit(x.shape[3])
+    batch, head, token, channel = x.stride()
+    if channel == 1 and (batch | head | token) % unit == 0 and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def kernel_ready(call: Call) -> Call:
+    """The same call with aligned rows. No tensor that a model hands over needs a copy."""
+    return replace(call, q=_addressable(call.q), k=_addressable(call.k), v=_addressable(call.v))
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, whichever one the tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def run_first_that_fits(variant: Hashable, launches: Sequence[Launch], run: Callable[[Launch], Tensor]) -> Tensor:
+    """`variant` is whatever else decides a kernel's size; a setting found too large for it is not tried again."""
+    from triton.runtime.errors import OutOfResources
+
+    for launch in launches:
+        if (variant, launch) not in _too_large:
+            try:
+                return run(launch)
+            except OutOfResources:
+                _too_large.add((variant, launch))
+    raise BackendError(
+        "The Triton kernel needs more shared memory than this card has, even with its smallest blocks. "
+        "Choose the backend 'auto'."
+    )

@@ -1,0 +1,103 @@
+"""Fixed launch settings for each GPU architecture. Nothing is autotuned during a user's run.
+
+`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed; the others are the largest blocks that
+compile for their target within its shared memory and with few spilled registers.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+KIB = 1024
+MAX_DIM = 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    block_m: int  # queries of a program
+    block_n: int  # keys of a step; a multiple of 32
+    warps: int
+    stages: int
+    descriptors: bool = False  # read packed keys through the tensor memory accelerator
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    targets: tuple[str, ...]
+    shared_bytes: int
+    launches: tuple[Launch, Launch, Launch]  # for heads of up to 64, 128 and 256
+    int8_launches: tuple[Launch, Launch, Launch] | None = None  # None: 8-bit scores are no faster here
+    matrix_units: bool = True  # whether Triton emits matrix instructions
+    dense_launches: tuple[Launch, Launch, Launch] | None = None  # None: as `launches`
+
+    def launches_for(self, dim: int, qk_8bit: bool = False) -> tuple[Launch, ...]:
+        return _with_smaller((qk_8bit and self.int8_launches) or self.launches, dim)
+
+    def dense_launches_for(self, dim: int) -> tuple[Launch, ...]:
+        return _with_smaller(self.dense_launches or self.launches, dim)
+
+
+def _with_smaller(row: tuple[Launch, Launch, Launch], dim: int) -> tuple[Launch, ...]:
+    """The setting for this head size, then smaller ones for a card or a Triton on which it does not fit."""
+    first = row[(dim > 64) + (dim > 128)]
+    return (first, *(x for x in SMALLER if x != first and x.block_m <= first.block_m))
+
+
+SMALLER = (Launch(64, 32, 4, 1), Launch(16, 32, 2, 1))
+
+_AMPERE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
+_CONSUMER = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(64, 32, 4, 2))
+_CONSUMER_INT8 = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
+_HOPPER = (Launch(128, 64, 4, 3, True), Launch(128, 64, 4, 2, True), Launch(128, 64, 8, 2, True))
+_HOPPER_INT8 = (Launch(128, 64, 4, 3, True), Launch(128, 64, 4, 3, True), Launch(128, 64, 8, 2, True))
+_HOPPER_DENSE = (Launch(128, 64, 4, 3), Launch(128, 128, 8, 3), Launch(128, 64, 8, 2))
+_BLACKWELL = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(128, 32, 8, 2))
+_CDNA = (Launch(128, 64, 4, 1), Launch(128, 64, 4, 1), Launch(64, 32, 4, 1))
+_RDNA = (Launch(128, 32, 8, 1), Launch(128, 32, 8, 1), Launch(64, 32, 8, 1))
+_SCALAR = (Launch(64, 32, 8, 1), Launch(32, 32, 8, 1), Launch(16, 32, 8, 1))
+
+ARCHITECTURES = (
+    Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
+    Architecture("sm_80", ("sm_80",), 163 * KIB, _AMPERE, _AMPERE),
+    Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER_INT8),
+    Architecture("sm_90", ("sm_90",), 227 * KIB, _HOPPER, _HOPPER_INT8, dense_launches=_HOPPER_DENSE),
+    Architecture("sm_100", ("sm_100",), 227 * KIB, _BLACKWELL),
+    Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER_INT8),
+    Architecture("CDNA 2", ("gfx90a",), 64 * KIB, _CDNA),
+    Architecture("CDNA 3", ("gfx942", "gfx950"), 64 * KIB, _CDNA, _CDNA),
+    Architecture("RDNA 2", ("gfx1030",), 64 * KIB, _SCALAR, matrix_units=False),
+    Architecture("RDNA 3", ("gfx1100", "gfx1151"), 64 * KIB, _RDNA),
+    Architecture("RDNA 4", ("gfx1201",), 64 * KIB, _RDNA, _RDNA),
+)
+BY_NAME = {architecture.name: architecture for architecture in ARCHITECTURES}
+
+# A card that is not listed takes the row of its family: the first prefix that matches.
+_FAMILIES = (
+    ("sm_7", "sm_75"), ("sm_8", "sm_86"), ("sm_10", "sm_100"), ("sm_", "sm_120"),
+    ("gfx94", "CDNA 3"), ("gfx95", "CDNA 3"), ("gfx908", "CDNA 2"), ("gfx11", "RDNA 3"), ("gfx12", "RDNA 4"),
+    ("", "RDNA 2"),
+)  # fmt: skip
+
+
+def architecture_for(target: str) -> Architecture:
+    for architecture in ARCHITECTURES:
+        if target in architecture.targets:
+            return architecture
+    return next(BY_NAME[name] for prefix, name in _FAMILIES if target.startswith(prefix))
+
+
+@cache
+def target_of(device: torch.device) -> str:
+    """Such as `sm_89` or `gfx1100`. Triton's interpreter stands in for a consumer NVIDIA card."""
+    if device.type != "cuda":
+        return "sm_89"
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).split(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
+
+
+def architecture_of(device: torch.device) -> Architecture:
+    return architecture_for(target_of(device))

@@ -1,0 +1,101 @@
+"""Whether Triton works here. An import proves nothing: only a launch whose result was checked counts."""
+
+import sys
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..contract import Call
+from ..refusals import not_inference_in
+from .launch import on_device
+from .launch_settings import MAX_DIM
+
+OLDEST_TRITON = (3, 3)
+
+
+def install_command() -> str:
+    return f'"{sys.executable}" -m pip install -U {"triton-windows" if sys.platform == "win32" else "triton"}'
+
+
+def _cause(error: Exception) -> str:
+    """Triton quotes the kernel's source first, and gives the cause last."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1][:200] if lines else ''}"
+
+
+def failure_of_check(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str | None:
+    """What went wrong in a trial, which returns its result and the right one; None if nothing did."""
+    try:
+        got, want = (x.float() for x in run())
+        error = ((got - want).norm() / want.norm()).item()
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as failure:  # compilers, drivers and experimental APIs each fail in their own way
+        return _cause(failure)
+    return None if error < tolerance else f"its result was wrong, with a relative error of {error:.2g}"
+
+
+def trial_call(device: torch.device, dtype: torch.dtype, tokens: int, dim: int) -> Call:
+    """Random input from a private generator, so that a check never moves the user's seed."""
+    q, k, v = torch.randn(3, 1, 2, tokens, dim, generator=torch.Generator().manual_seed(0), device="cpu")
+    return Call(q.to(device, dtype), k.to(device, dtype), v.to(device, dtype), dim**-0.5)
+
+
+def _toolchain_remedy() -> str:
+    """Triton builds a small launcher in C, and ComfyUI's portable Python ships without what that needs."""
+    if sys.platform != "win32":
+        headers = Path(sysconfig.get_paths()["include"])
+        return f"Triton needs a C compiler, Python's headers in {headers} and a driver that suits it."
+    return (
+        f"Triton needs the folders 'include' and 'libs' in {Path(sys.base_prefix)}, which a portable Python lacks. "
+        f"Copy them from a full Python {sys.version_info.major}.{sys.version_info.minor}."
+    )
+
+
+@cache
+def triton_unavailable(device: torch.device) -> str | None:
+    try:
+        import triton
+    except ModuleNotFoundError as error:
+        return f"Triton is not installed ({error}). Install it with: {install_command()}"
+    except Exception as error:
+        return (
+            f"Triton is installed but broken beside torch {torch.__version__} ({_cause(error)}). "
+            f"Install it again with: {install_command()}"
+        )
+    version = getattr(triton, "__version__", "0.0")
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRITON:
+        oldest = ".".join(map(str, OLDEST_TRITON))
+        return f"The kernels need Triton {oldest} or later, and this is {version}. Update it with: {install_command()}"
+
+    def trial() -> tuple[Tensor, Tensor]:
+        from .probe import count_up
+
+        with on_device(device):
+            return count_up(device), torch.arange(16, device=device)
+
+    if device.type != "cuda":
+        # Only Triton's interpreter can pass here, which is how the tests run without a GPU.
+        failed = device.type != "cpu" or failure_of_check(trial, 1e-6)
+        return f"Triton needs an NVIDIA or AMD GPU, and the device is '{device}'. Choose 'auto'." if failed else None
+    failure = failure_of_check(trial, 1e-6)
+    return failure and f"Triton {version} imports, but its first launch failed ({failure}). {_toolchain_remedy()}"
+
+
+def triton_declines(call: Call) -> str | None:
+    """The limits that all our kernels share."""
+    q, v = call.q, call.v
+    if reason := not_inference_in((torch.float16, torch.bfloat16), call, "The Triton kernel"):
+        return reason
+    if q.dtype == torch.bfloat16 and q.device.type == "cpu":
+        return "Triton's interpreter multiplies bfloat16 wrongly. Use float16, or a GPU."
+    if q.shape[3] > MAX_DIM or q.shape[3] != v.shape[3]:
+        return (
+            f"The Triton kernel needs one head size of at most {MAX_DIM}, and got {q.shape[3]} for queries and "
+            f"{v.shape[3]} for values. Choose the backend 'auto'."
+        )
+    return None

@@ -1,0 +1,112 @@
+"""Which executor takes a sparse call. A kernel is used only after one small launch of it gave the right result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..contract import Call
+from ..kernels.launch_settings import architecture_of, target_of
+from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
+from . import boxes, plan, torch_executor, triton_executor
+from .call import SparseCall
+from .geometry import DENSE_WINDOW, Tiling, TokenLayout
+
+HOPPER_DIMS = (64, 128)
+
+
+@dataclass(frozen=True)
+class Executor:
+    name: str
+    attend: Callable[[SparseCall], Tensor]
+    note: str | None = None  # why a faster one, or `qk_8bit`, was not used
+
+
+PLAIN = Executor("plain PyTorch", torch_executor.attend_torch)
+PORTABLE = Executor("portable Triton", lambda sparse: triton_executor.attend_portable(replace(sparse, qk_8bit=False)))
+PORTABLE_8BIT = Executor(
+    "portable Triton, 8-bit scores", lambda sparse: triton_executor.attend_portable(replace(sparse, qk_8bit=True))
+)
+HOPPER = Executor("Hopper", triton_executor.attend_hopper)
+
+
+@cache
+def _failed_trial(executor: Executor, device: torch.device, dtype: torch.dtype, dim: int) -> str | None:
+    """Short tiles, global tokens, a mask and summaries: every branch runs, and real calls compile nothing more."""
+    layout = TokenLayout((5, 9, 20), before=7, after=3)
+
+    def trial() -> tuple[Tensor, Tensor]:
+        call = trial_call(device, dtype, layout.tokens, dim)
+        call = replace(call, mask=(torch.arange(layout.tokens, device=device) != 2)[None, None, None])
+        sparse = SparseCall(call, Tiling(layout, (3, 8, 8)), ((1, 1, 1), DENSE_WINDOW), summarize=True)
+        on_cpu = Call(*(x.cpu().float() for x in (call.q, call.k, call.v)), call.scale, call.mask.cpu())  # type: ignore[union-attr]
+        return executor.attend(sparse).cpu(), PLAIN.attend(replace(sparse, dense=on_cpu))
+
+    failure = failure_of_check(trial, 0.04 if executor is PORTABLE_8BIT else 0.015)
+    return failure and f"The kernel '{executor.name}' failed its trial launch: {failure}."
+
+
+def fits_hopper(q: Tensor) -> bool:
+    return q.shape[3] in HOPPER_DIMS and target_of(q.device) == "sm_90"
+
+
+def hopper_failure(q: Tensor) -> str | None:
+    return _failed_trial(HOPPER, q.device, q.dtype, q.shape[3])
+
+
+def declines(call: Call) -> str | None:
+    """Why no executor can take this call."""
+    if call.mask is not None and not call.has_key_mask:
+        return (
+            f"Sliding tiles need a key mask, of shape (batch or 1, 1, 1, keys), and got {tuple(call.mask.shape)}. "
+            "Use dense attention for this call."
+        )
+    if call.needs_gradients:
+        return "Sliding tiles only run forward, and this call needs gradients. Use dense attention for training."
+    if not call.q.dtype == call.k.dtype == call.v.dtype or not call.q.shape[2:] == call.k.shape[2:] == call.v.shape[2:]:
+        found = ", ".join(f"{tuple(x.shape[2:])} {x.dtype}" for x in (call.q, call.k, call.v))
+        return (
+            f"Sliding tiles need q, k and v of one length, head size and dtype, and got {found}. "
+            "Use dense attention for this call."
+        )
+    return None
+
+
+def choose(sparse: SparseCall) -> Executor:
+    """The fastest executor that works here."""
+    q = sparse.dense.q
+    notes: list[str] = []
+
+    def noted(executor: Executor) -> Executor:
+        if sparse.qk_8bit and executor is not PORTABLE_8BIT:
+            notes.append(f"qk_8bit was not used: it would gain nothing with the executor '{executor.name}' here.")
+        return replace(executor, note=" ".join(notes) or None)
+
+    if not q.is_cuda:
+        return noted(PLAIN)
+    architecture = architecture_of(q.device)
+    if architecture.name == "sm_75":
+        notes.append("Triton cannot use the tensor cores of a card this old, and PyTorch can.")
+        return noted(PLAIN)
+    if reason := triton_declines(sparse.dense) or triton_unavailable(q.device):
+        notes.append(reason)
+        return noted(PLAIN)
+    candidates = (
+        (HOPPER, fits_hopper(q)),
+        (PORTABLE_8BIT, sparse.qk_8bit and architecture.int8_launches is not None),
+        (PORTABLE, True),
+    )
+    for executor in (executor for executor, applies in candidates if applies):
+        failure = _failed_trial(executor, q.device, q.dtype, q.shape[3])
+        if failure is None:
+            return noted(executor)
+        notes.append(failure)
+    return noted(PLAIN)
+
+
+def release_caches() -> None:
+    """Free every table that is kept on a device."""
+    for cached in (plan.block_table, triton_executor.pack_tables, boxes.box_batches, torch_executor.positions_of):
+        cached.cache_clear()

@@ -1,0 +1,152 @@
+"""Sliding-tile attention for callers outside ComfyUI."""
+
+import operator
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..contract import BackendError, Call
+from ..dense import make_call
+from . import executors
+from .call import SparseCall
+from .geometry import PUBLISHED_TILE, Thw, Tiling, TokenLayout
+from .selection import select_windows
+from .tile_fit import fit_tile
+from .windows import parse_tile, parse_windows
+
+FAR_TILES = ("summarize", "drop")
+
+Windows = str | Sequence[int] | Sequence[Sequence[int]]
+
+
+def _whole_number(name: str, value: int, least: int) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, and is {value!r}.")
+    return operator.index(value)
+
+
+def _token_layout(call: Call, grid: Sequence[int], before: int, after: int) -> TokenLayout:
+    if reason := executors.declines(call):
+        raise BackendError(reason)
+    if isinstance(grid, str) or not hasattr(grid, "__len__") or len(grid) != 3:
+        raise ValueError(f"grid must be three token counts (T, H, W), such as (21, 30, 52), and is {grid!r}.")
+    t, h, w = (_whole_number("Each size of grid", size, 1) for size in grid)
+    layout = TokenLayout((t, h, w), _whole_number("before", before, 0), _whole_number("after", after, 0))
+    if layout.tokens != call.q.shape[2]:
+        raise ValueError(
+            f"A {t}x{h}x{w} grid with {before} tokens before it and {after} after it makes {layout.tokens} tokens, and "
+            f"q has {call.q.shape[2]}. Give the grid in tokens, count all others in before or after, and check layout."
+        )
+    return layout
+
+
+def _summarizes(far_tiles: str) -> bool:
+    if far_tiles not in FAR_TILES:
+        raise ValueError(f"far_tiles must be 'summarize' or 'drop', and is {far_tiles!r}.")
+    return far_tiles == "summarize"
+
+
+def _check_density(density: float) -> None:
+    if not 0 < density <= 1:
+        raise ValueError(f"density must be a share above 0 and at most 1, such as 0.25, and is {density!r}.")
+
+
+def _attend(sparse: SparseCall) -> Tensor:
+    return executors.choose(sparse).attend(sparse) if sparse.dense.q.numel() else sparse.dense.new_output()
+
+
+def video_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Sequence[int],
+    windows: Windows = "auto",
+    *,
+    before: int = 0,
+    after: int = 0,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    tile: str | Sequence[int] = "auto",
+    density: float = 0.25,
+    far_tiles: str = "summarize",
+    qk_8bit: bool = False,
+    layout: str = "bhsd",
+) -> Tensor:
+    """Self-attention over `before` global tokens, a (T, H, W) grid in raster order, and `after` global tokens.
+
+    `windows` counts tiles: "auto", text as the settings node takes it, one triple, or one triple for each head.
+    `mask` is a key mask.
+    """
+    call = make_call(q, k, v, mask=mask, scale=scale, layout=layout)
+    tokens = _token_layout(call, grid, before, after)
+    spec, summarize = parse_windows(windows), _summarizes(far_tiles)
+    _check_density(density)
+    tiling = Tiling(tokens, parse_tile(tile) or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
+    chosen = select_windows(call, tiling, density, summarize) if spec.is_auto else spec.for_heads(call.q.shape[1])
+    out = _attend(SparseCall(call, tiling, chosen, summarize, qk_8bit))
+    return out.transpose(1, 2) if layout == "bshd" else out
+
+
+def choose_windows(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Sequence[int],
+    *,
+    before: int = 0,
+    after: int = 0,
+    scale: float | None = None,
+    tile: str | Sequence[int] = "auto",
+    density: float = 0.25,
+    far_tiles: str = "summarize",
+    layout: str = "bhsd",
+) -> tuple[Thw, list[Thw]]:
+    """The tile and the windows that `video_attention` would choose, to pass to later calls."""
+    call = make_call(q, k, v, scale=scale, layout=layout)
+    tokens = _token_layout(call, grid, before, after)
+    _check_density(density)
+    tiling = Tiling(tokens, parse_tile(tile) or fit_tile(tokens.grid_thw))
+    windows = select_windows(call, tiling, density, _summarizes(far_tiles))
+    return tiling.tile_thw, [tiling.extent(window) for window in windows]
+
+
+def _whole_tile_grid(dit_seq_shape: str) -> Thw:
+    match = re.fullmatch(r"\s*(\d+)\s*x\s*(\d+)\s*x\s*(\d+)\s*", str(dit_seq_shape), re.IGNORECASE)
+    if match is None:
+        raise ValueError(f"dit_seq_shape must be 'TxHxW' in tokens, such as '30x48x80', and is {dit_seq_shape!r}.")
+    t, h, w = map(int, match.groups())
+    if any(size % step for size, step in zip((t, h, w), PUBLISHED_TILE, strict=True)):
+        raise ValueError(
+            f"Whole 6x8x8 tiles must cover dit_seq_shape, and they do not cover {t}x{h}x{w}. "
+            "Use video_attention, which takes any grid."
+        )
+    return t, h, w
+
+
+def sliding_tile_attention(
+    q_all: Tensor,
+    k_all: Tensor,
+    v_all: Tensor,
+    window_size: Windows,
+    text_length: int,
+    has_text: bool = True,
+    dit_seq_shape: str = "30x48x80",
+) -> Tensor:
+    """A drop-in for FastVideo's function: tokens already in 6x8x8 tile order, text last, far tiles dropped.
+
+    With `has_text`, the first `text_length` tokens after the grid are keys, and the rest are padding.
+    """
+    call = make_call(q_all, k_all, v_all)
+    t, h, w = _whole_tile_grid(dit_seq_shape)
+    tokens = call.q.shape[2]
+    layout = _token_layout(call, (t, h, w), 0, max(0, tokens - t * h * w) if has_text else 0)
+    if has_text and _whole_number("text_length", text_length, 0) < layout.after:
+        keys = torch.arange(tokens, device=q_all.device) < layout.video_tokens + text_length
+        call = make_call(q_all, k_all, v_all, mask=keys[None, None, None])
+    spec = parse_windows(window_size)
+    if spec.is_auto:
+        raise ValueError("window_size must be one (t, h, w) for each head. For 'auto', use video_attention.")
+    tiling = Tiling(layout, PUBLISHED_TILE, already_tiled=True)
+    return _attend(SparseCall(call, tiling, spec.for_heads(call.q.shape[1]), summarize=False))

@@ -1,0 +1,147 @@
+"""Sliding tiles in plain PyTorch, for any device: gather each box of keys, and attend to it densely."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..pytorch import PYTORCH
+from .box_attention import attend_boxes, attend_boxes_and_tail, has_flash_kernel
+from .boxes import BoxBatch, box_batches
+from .call import SparseCall
+from .geometry import Thw, Tiling
+from .key_bias import key_bias
+
+HEADS_BYTES = 96 << 20  # of one tensor, for the heads that are worked on together
+GATHER_BYTES = 512 << 20  # of gathered keys and values; less would not fill a large GPU
+# Taken off every bias. It brings a summary's log(64) near zero, where 16 bits hold it precisely.
+BIAS_SHIFT = 4.0
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Places in the model's sequence."""
+
+    grid: Tensor  # of each grid token, in raster order
+    others: Tensor  # of the global tokens
+    pooled: Tensor  # (summaries, longest group) of each group's tokens
+    padding: Tensor  # True where a row of `pooled` is past its group's end
+
+
+@lru_cache(8)
+def positions_of(tiling: Tiling, device: torch.device) -> Positions:
+    layout, bounds = tiling.layout, tiling.summary_bounds
+    raster_order = replace(tiling, already_tiled=False).order[: layout.video_tokens]
+    grid = tiling.order[raster_order.argsort()]
+    rows = bounds[:-1, None] + torch.arange(int(bounds.diff().max()))
+    pooled = tiling.order[torch.minimum(rows, bounds[1:, None] - 1)]
+    tensors = (grid, tiling.order[layout.video_tokens :], pooled, rows >= bounds[1:, None])
+    return Positions(*(x.to(device) for x in tensors))
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A few heads' keys and values as (rows, heads, dim): the model's tokens, then their summaries."""
+
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None  # of each row; None where it would be all zeros
+    grid_is_biased: bool
+
+
+def _with_summaries(keys: Keys, positions: Positions) -> Keys:
+    bias = keys.k.new_zeros(len(keys.k), dtype=torch.float32) if keys.bias is None else keys.bias
+    weights = bias[positions.pooled].exp().masked_fill(positions.padding, 0)
+    counts = weights.sum(1, keepdim=True)
+    shares = (weights / counts.clamp(min=1e-30))[:, None]
+
+    def extended(x: Tensor) -> Tensor:
+        members = x.index_select(0, positions.pooled.flatten()).view(*positions.pooled.shape, -1)
+        return torch.cat([x, (shares @ members.float()).to(x.dtype).view(-1, *x.shape[1:])])
+
+    return replace(keys, k=extended(keys.k), v=extended(keys.v), bias=torch.cat([bias, counts[:, 0].log()]))
+
+
+def _gather(x: Tensor, rows: Tensor) -> Tensor:
+    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+
+
+def _attend_batch(q: Tensor, keys: Keys, batch: BoxBatch, positions: Positions, scale: float, out: Tensor) -> None:
+    query_rows, key_rows = positions.grid[batch.queries.indices()], positions.grid[batch.keys.indices()]
+    tail_rows, tail_bias = positions.others, None
+    if batch.far_summaries is not None:
+        tail_rows = torch.cat([tail_rows, torch.arange(len(q), len(keys.k), device=q.device)])
+    if keys.bias is not None:
+        tail_bias = (keys.bias[tail_rows] - BIAS_SHIFT).expand(len(key_rows), -1)
+        if batch.far_summaries is not None:
+            tail_bias = tail_bias.masked_fill(pad(~batch.far_summaries, (len(positions.others), 0)), -math.inf)
+    tail_apart = tail_bias is not None and len(tail_rows) and not keys.grid_is_biased and has_flash_kernel(q[None])
+    if not tail_apart:
+        key_rows = torch.cat([key_rows, tail_rows.expand(len(key_rows), -1)], 1)
+
+    calls = math.ceil(2 * key_rows.numel() * q[0].numel() * q.element_size() / GATHER_BYTES)
+    step = math.ceil(len(key_rows) / calls)
+    for first in range(0, len(key_rows), step):
+        part = slice(first, first + step)
+        boxes = _gather(q, query_rows[part]), _gather(keys.k, key_rows[part]), _gather(keys.v, key_rows[part])
+        if keys.bias is None or tail_bias is None or not (keys.grid_is_biased or len(tail_rows)):
+            result = attend_boxes(*boxes, scale, None)
+        elif tail_apart:
+            tail_k, tail_v = _gather(keys.k, tail_rows[None]), _gather(keys.v, tail_rows[None])
+            result = attend_boxes_and_tail(*boxes, scale, tail_k, tail_v, tail_bias[part], BIAS_SHIFT)
+        else:
+            box_bias = keys.bias[key_rows[part, : batch.keys.tokens]] - BIAS_SHIFT
+            result = attend_boxes(*boxes, scale, torch.cat([box_bias, tail_bias[part]], 1))
+        out.index_copy_(0, query_rows[part].flatten(), result.transpose(1, 2).flatten(0, 1))
+        del boxes  # before the next gather, which would double the peak
+
+
+def _head_sets(sparse: SparseCall) -> Iterator[tuple[Thw, list[int]]]:
+    """Heads that share a window, a few at a time."""
+    by_extent = defaultdict(list)
+    for head, window in enumerate(sparse.windows):
+        by_extent[sparse.tiling.extent(window)].append(head)
+    q = sparse.dense.q
+    most = max(1, HEADS_BYTES // (q[0, 0].numel() * q.element_size()))
+    for extent, heads in by_extent.items():
+        step = math.ceil(len(heads) / math.ceil(len(heads) / most))
+        for first in range(0, len(heads), step):
+            yield extent, heads[first : first + step]
+
+
+def attend_torch(sparse: SparseCall) -> Tensor:
+    call, tiling = sparse.dense, sparse.tiling
+    positions = positions_of(tiling, call.q.device)
+    bias = key_bias(call)
+    grid_is_biased = bias is not None and bool(bias[:, positions.grid].any())
+    heads_per_kv = call.q.shape[1] // call.k.shape[1]
+    out = call.new_output()
+
+    for extent, heads in _head_sets(sparse):
+        batches = box_batches(tiling, extent, sparse.summarize, out.device)
+        for entry in range(len(out)):
+            q = torch.stack([call.q[entry, head] for head in heads], 1)
+            k, v = (torch.stack([x[entry, head // heads_per_kv] for head in heads], 1) for x in (call.k, call.v))
+            if bias is not None:
+                for x in (k, v):
+                    x.masked_fill_((bias[entry] == -math.inf)[:, None, None], 0)
+            keys = Keys(k, v, None if bias is None else bias[entry], grid_is_biased)
+            result = torch.empty_like(q)
+            if len(positions.others):
+                rows = positions.others[None]
+                mask = None if keys.bias is None else keys.bias.to(q.dtype)[None, None, None]
+                everything = replace(call, q=_gather(q, rows), k=k.transpose(0, 1)[None], v=v.transpose(0, 1)[None])
+                result[positions.others] = PYTORCH.attend(replace(everything, mask=mask))[0].transpose(0, 1)
+            if batches[0].far_summaries is not None:
+                keys = _with_summaries(keys, positions)
+            del k, v
+            for batch in batches:
+                _attend_batch(q, keys, batch, positions, call.scale, result)
+            for slot, head in enumerate(heads):
+                out[entry, head] = result[:, slot]
+    return out

@@ -1,0 +1,138 @@
+"""The backends `triton_amd` and `triton_nvidia`: one flash kernel, and on Hopper the sliding-tile kernel as well."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .contract import Backend, Call, Sequences
+from .kernels.launch import LOG2_E, head_constants, kernel_ready, on_device, run_first_that_fits, unit_strides
+from .kernels.launch_settings import Launch, architecture_of, target_of
+from .kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
+from .sliding_tile import executors
+from .sliding_tile.call import SparseCall
+from .sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenLayout
+
+HOPPER_MIN_TOKENS = 4096  # below this, packing and its launches cost more than the Hopper kernel gains
+HOPPER_WINS_TOKENS = 16384  # from here on it is faster than cuDNN
+
+
+def _mask_arguments(call: Call) -> dict[str, Any]:
+    if call.mask is None:
+        return {"mask": None, "mask_batch": 0, "mask_head": 0, "mask_query": 0, "MASK_HAS_ROWS": False}
+    mask = call.mask.expand(-1, -1, -1, call.k.shape[2])
+    if mask.stride(3) != 1:
+        mask = mask.contiguous()
+    batch, head, query = (stride * (size > 1) for size, stride in zip(mask.shape[:3], mask.stride()[:3], strict=True))
+    if mask.dtype == torch.bool:
+        mask = mask.view(torch.uint8)
+    return {"mask": mask, "mask_batch": batch, "mask_head": head, "mask_query": query, "MASK_HAS_ROWS": query != 0}
+
+
+def attend_with(call: Call, sequences: Sequences | None, launch: Launch) -> Tensor:
+    from .kernels.flash import attend_dense
+
+    call = kernel_ready(call)
+    q, k, v, out = call.q, call.k, call.v, call.new_output()
+    batch, heads, query_count, dim = q.shape
+    strides = {}
+    for name, x in (("q", q), ("k", k), ("v", v), ("out", out)):
+        batch_stride, strides[f"{name}_head"], strides[f"{name}_token"] = unit_strides(x)
+        strides[f"{name}_batch"] = 0 if sequences else batch_stride
+    if sequences:
+        batch, query_count = len(sequences.cu_seqlens_q) - 1, sequences.longest_q
+    slopes = None if call.alibi_slopes is None else call.alibi_slopes.float().contiguous()
+    with on_device(q.device):
+        attend_dense[(batch * heads * -(-query_count // launch.block_m),)](
+            q, k, v, out, **strides, **_mask_arguments(call),
+            slopes=slopes, slopes_batch=0 if slopes is None or len(slopes) == 1 else heads,
+            cu_seqlens_q=sequences.cu_seqlens_q.contiguous() if sequences else None,
+            cu_seqlens_k=sequences.cu_seqlens_k.contiguous() if sequences else None,
+            heads=heads, heads_per_kv=heads // k.shape[1], query_count=query_count, key_count=k.shape[2],
+            scale=call.scale * LOG2_E, **head_constants(dim),
+            BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, CAUSAL=call.causal,
+            num_warps=launch.warps, num_stages=launch.stages,
+        )  # fmt: skip
+    return out
+
+
+def _attend_portable(call: Call, sequences: Sequences | None = None) -> Tensor:
+    device, dim = call.q.device, call.q.shape[3]
+    mask_kind = None if call.mask is None else (call.mask.dtype, call.mask.shape[2] > 1)
+    launches = architecture_of(device).dense_launches_for(dim)
+    return run_first_that_fits(("dense", device, dim, mask_kind), launches, partial(attend_with, call, sequences))
+
+
+def _suits_hopper(call: Call) -> bool:
+    q = call.q
+    return (
+        q.shape[2] == call.k.shape[2] >= HOPPER_MIN_TOKENS
+        and (call.mask is None or call.has_key_mask)
+        and not call.causal
+        and call.alibi_slopes is None
+        and executors.fits_hopper(q)
+    )
+
+
+def _runs_on_hopper(call: Call) -> bool:
+    return _suits_hopper(call) and executors.hopper_failure(call.q) is None
+
+
+def _attend(call: Call) -> Tensor:
+    if not _runs_on_hopper(call):
+        return _attend_portable(call)
+    _, heads, tokens, _ = call.q.shape
+    tiling = Tiling(TokenLayout((1, 1, tokens)), (1, 1, tokens))
+    return executors.HOPPER.attend(SparseCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
+
+
+@cache
+def _failed_trial(device: torch.device, dtype: torch.dtype, dim: int) -> str | None:
+    def trial() -> tuple[Tensor, Tensor]:
+        call = trial_call(device, dtype, 150, dim)
+        q, k, v = (x.cpu().float() for x in (call.q, call.k, call.v))
+        return _attend_portable(call).cpu(), (q @ k.mT * call.scale).softmax(-1) @ v
+
+    failure = failure_of_check(trial, 0.015)
+    return failure and f"The Triton kernel failed its trial launch: {failure}. Update Triton, or choose 'auto'."
+
+
+def _declines(call: Call) -> str | None:
+    if reason := triton_declines(call):
+        return reason
+    return None if _runs_on_hopper(call) else _failed_trial(call.q.device, call.q.dtype, call.q.shape[3])
+
+
+def _describe(call: Call) -> str:
+    if not call.q.is_cuda:
+        return "portable Triton kernel, in Triton's interpreter"
+    if _runs_on_hopper(call):
+        return "Hopper kernel"
+    portable = f"portable Triton kernel for {target_of(call.q.device)}"
+    return f"{portable}. {executors.hopper_failure(call.q)}" if _suits_hopper(call) else portable
+
+
+def _unavailable(vendor: str, device: torch.device) -> str | None:
+    found = "AMD" if torch.version.hip else "NVIDIA"
+    if device.type == "cuda" and found != vendor:
+        return (
+            f"triton_{vendor.lower()} needs an {vendor} card, and this one is {found}'s. Choose triton_{found.lower()}."
+        )
+    return triton_unavailable(device)
+
+
+def beats_sdpa(call: Call) -> bool:
+    """Whether we were measured to be faster than PyTorch's best kernel on such a call, and can take it."""
+    return (
+        call.q.shape[2] >= HOPPER_WINS_TOKENS
+        and _suits_hopper(call)
+        and not (triton_declines(call) or _unavailable("NVIDIA", call.q.device))
+        and _runs_on_hopper(call)
+    )
+
+
+TRITON_AMD = Backend("triton_amd", partial(_unavailable, "AMD"), _declines, _attend, _describe, _attend_portable)
+TRITON_NVIDIA = Backend(
+    "triton_nvidia", partial(_unavailable, "NVIDIA"), _declines, _attend, _describe, _attend_portable
+)

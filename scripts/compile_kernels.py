@@ -1,0 +1,113 @@
+"""Compile the kernels' launch settings for their AMD and NVIDIA targets, and check that each fits. Needs no GPU.
+
+python scripts/compile_kernels.py                     everything
+python scripts/compile_kernels.py gfx1100 --dims 128  a part
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import checkout
+
+checkout.load_pack()
+
+from attention_backends.backends import triton_flash  # noqa: E402
+from attention_backends.backends.contract import Call  # noqa: E402
+from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, architecture_for  # noqa: E402
+from attention_backends.backends.sliding_tile import triton_executor  # noqa: E402
+from attention_backends.backends.sliding_tile.call import SparseCall  # noqa: E402
+from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout  # noqa: E402
+
+MATRIX_INSTRUCTION = re.compile(r"v_mfma|v_wmma|mma\.sync|wgmma|tcgen05\.mma")
+TARGETS = [target for architecture in ARCHITECTURES for target in architecture.targets]
+
+
+def compile_instead_of_launching(target: str) -> list[Any]:
+    """From here on a launch compiles for `target` and is noted, so kernels are specialised exactly as in real use."""
+    if target.startswith("sm_"):
+        gpu = GPUTarget("cuda", int(target[3:]), 32)
+    else:
+        gpu = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: gpu, get_current_device=lambda: target, get_current_stream=lambda _: 0
+        )
+    )
+    compiled: list[Any] = []
+
+    def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
+        return lambda *args, **kwargs: compiled.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
+
+    triton.runtime.jit.KernelInterface.__getitem__ = launcher
+    return compiled
+
+
+def variants(target: str, dim: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], Any]]]:
+    architecture = architecture_for(target)
+    x = torch.zeros(1, 1, 256, dim, dtype=dtype)
+    call = Call(x, x, x, 1.0)
+    sparse = SparseCall(call, Tiling(TokenLayout((4, 8, 8)), (2, 8, 8)), ((1, 1, 1),), summarize=True)
+    dense = partial(triton_flash.attend_with, sequences=None, launch=architecture.dense_launches_for(dim)[0])
+    yield "dense", partial(dense, call)
+    yield "dense, key mask", partial(dense, replace(call, mask=x.new_zeros(1, 1, 1, 256)))
+    everything = replace(call, mask=x.new_zeros(1, 1, 256, 256), causal=True, alibi_slopes=torch.ones(1, 1))
+    yield "dense, all options", partial(dense, everything)
+    yield "tiles", partial(triton_executor.attend_portable_with, sparse, architecture.launches_for(dim)[0])
+    if architecture.int8_launches:
+        launch = architecture.launches_for(dim, qk_8bit=True)[0]
+        yield "tiles, 8-bit", partial(triton_executor.attend_portable_with, replace(sparse, qk_8bit=True), launch)
+    if target == "sm_90" and dim <= 128:
+        yield "tiles, Hopper", partial(triton_executor.attend_hopper, sparse)
+
+
+def spilled_bytes(kernel: Any) -> int:
+    """For each thread."""
+    if "amdgcn" in kernel.asm:
+        return int(re.findall(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[0])
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return int(re.findall(r"STACK:(\d+)", usage)[0])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("targets", nargs="*", default=TARGETS, help=", ".join(TARGETS))
+    parser.add_argument("--dims", nargs="+", type=int, default=[64, 128, 256])
+    parser.add_argument("--dtypes", nargs="+", choices=["float16", "bfloat16"], default=["float16", "bfloat16"])
+    arguments = parser.parse_args()
+    faults = 0
+    for target in arguments.targets:
+        architecture, compiled = architecture_for(target), compile_instead_of_launching(target)
+        for dim, dtype in ((dim, dtype) for dim in arguments.dims for dtype in arguments.dtypes):
+            for name, run in variants(target, dim, getattr(torch, dtype)):
+                run()
+                kernel = compiled[-1]
+                matrix = bool(MATRIX_INSTRUCTION.search(kernel.asm.get("amdgcn") or kernel.asm["ptx"]))
+                good = kernel.metadata.shared <= architecture.shared_bytes and matrix >= architecture.matrix_units
+                faults += not good
+                print(
+                    f"{'ok   ' if good else 'FAULT'} {target:8}{dim:4} {dtype:9}{name:19}"
+                    f"shared {kernel.metadata.shared:6} of {architecture.shared_bytes:6}, "
+                    f"spilled {spilled_bytes(kernel):4}, {'matrix' if matrix else 'scalar'} instructions",
+                    flush=True,
+                )
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

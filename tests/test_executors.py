@@ -1,0 +1,207 @@
+"""Every sliding-tile executor against the float64 reference. Without a GPU, Triton runs in its interpreter."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import reference
+from attention_backends.backends.contract import Call
+from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER
+from attention_backends.backends.sliding_tile import executors, torch_executor, triton_executor
+from attention_backends.backends.sliding_tile.call import SparseCall
+from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenLayout
+
+ON_GPU = torch.cuda.is_available()
+HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]  # the interpreter gets bfloat16 wrong
+INT8_TOLERANCE = 2e-2
+
+
+@pytest.fixture(params=["PLAIN", "PORTABLE", "PORTABLE_8BIT", "HOPPER"])
+def executor(request):
+    if request.param != "PLAIN":
+        pytest.importorskip("triton")
+    if request.param == "HOPPER" and not (ON_GPU and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+    return getattr(executors, request.param)
+
+
+def make(device, grid, tile, windows, before=0, after=0, batch=1, dim=64, dtype=HALVES[-1], summarize=False):
+    layout = TokenLayout(grid, before, after)
+    generator = torch.Generator(device).manual_seed(layout.tokens)
+    fused = torch.randn(batch, layout.tokens, 3, len(windows), dim, generator=generator, device=device, dtype=dtype)
+    q, k, v = fused.permute(2, 0, 3, 1, 4)
+    return SparseCall(Call(q, k, v, dim**-0.5), Tiling(layout, tile), tuple(windows), summarize)
+
+
+def changed(sparse, **fields):
+    return replace(sparse, dense=replace(sparse.dense, **fields))
+
+
+def expected(sparse, rows=None):
+    call, layout = sparse.dense, sparse.tiling.layout
+    return reference.sliding_tiles(
+        call.q, call.k, call.v, layout.grid_thw, sparse.tiling.tile_thw, sparse.windows,
+        layout.before, layout.after, call.mask, call.scale, sparse.summarize, rows,
+    )  # fmt: skip
+
+
+def tolerance(executor, sparse):
+    return INT8_TOLERANCE if executor is executors.PORTABLE_8BIT else reference.TOLERANCE[sparse.dense.q.dtype]
+
+
+def check(executor, sparse):
+    got, want = executor.attend(sparse), expected(sparse)
+    assert (got.shape, got.dtype) == (want.shape, sparse.dense.q.dtype)
+    assert reference.relative_error(got, want) < tolerance(executor, sparse)
+    # One wrong row would drown in the norm of the whole.
+    worst_row = (got - want).norm(dim=-1).max() / want.norm(dim=-1).max()
+    assert worst_row < 4 * tolerance(executor, sparse)
+
+
+def random_mask(kind, batch, layout, dtype):
+    if kind == "soft":
+        return (torch.randn(batch, 1, 1, layout.tokens) * 2).to(dtype)
+    visible = torch.rand(batch, 1, 1, layout.tokens) > 0.4
+    if kind == "holes":
+        return visible
+    visible[..., layout.before : layout.before + layout.video_tokens] = True
+    return torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+
+
+@pytest.mark.parametrize("seed", range(48 if ON_GPU else 8))
+def test_random_geometry(executor, device, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    large = ON_GPU or executor is executors.PLAIN
+    grid = [rng.randint(1, most) for most in ((9, 22, 26) if large else (5, 9, 12))]
+    tile = [rng.randint(least, most) for least, most in ((1, 6), (2, 8), (3, 9))]
+    windows = [tuple(rng.choice([1, 1, 2, 3, 5, 99]) for _ in range(3)) for _ in range(4 if large else 2)]
+    before, after = rng.choice([0, 1, 77]), rng.choice([0, 5, 140])
+    dim, dtype, batch = rng.choice([64, 128]), rng.choice(HALVES), rng.randint(1, 2)
+    sparse = make(device, tuple(grid), tuple(tile), windows, before, after, batch, dim, dtype, seed // 4 % 2 == 1)
+    if kind := [None, "text", "holes", "soft"][seed % 4]:
+        sparse = changed(sparse, mask=random_mask(kind, batch, sparse.tiling.layout, dtype).to(device))
+    check(executor, sparse)
+
+
+def test_ragged_grid_with_whole_blocks(executor, device):
+    check(executor, make(device, (5, 9, 17), (4, 8, 8), [(1, 1, 3), (1, 1, 1)], before=3, summarize=True))
+
+
+@pytest.mark.parametrize("summarize", [False, True])
+def test_a_full_window_is_dense_attention(executor, device, summarize):
+    sparse = make(device, (5, 7, 9), (2, 4, 4), [DENSE_WINDOW], after=9, summarize=summarize)
+    want = reference.attention(sparse.dense.q, sparse.dense.k, sparse.dense.v)
+    assert reference.relative_error(executor.attend(sparse), want) < tolerance(executor, sparse)
+
+
+@pytest.mark.parametrize("dim", [12, 40, 160, 256])
+def test_head_sizes(executor, device, dim):
+    if executor is executors.HOPPER:
+        pytest.skip("takes heads of 64 and 128")
+    check(executor, make(device, (3, 5, 9), (2, 4, 4), [(1, 3, 1)], before=2, dim=dim, summarize=True))
+
+
+def test_grouped_heads_odd_strides_and_a_scale(executor, device):
+    sparse = make(device, (3, 5, 9), (2, 4, 8), [(1, 1, 1), (1, 3, 1), (3, 1, 1), (1, 1, 1)])
+    k = sparse.dense.k[:, :2].mT.contiguous().mT
+    check(executor, changed(sparse, k=k, v=sparse.dense.v[:, 1:3], scale=0.05))
+
+
+def test_hidden_keys_reach_nothing_and_a_blind_row_is_zero(executor, device):
+    sparse = make(device, (2, 8, 16), (2, 8, 8), [(1, 1, 1)], batch=2, summarize=True)
+    visible = torch.ones(2, 1, 1, 256, dtype=torch.bool, device=device)
+    visible[0, ..., ::3] = visible[1] = False
+    sparse = changed(sparse, mask=visible)
+    k, v = (x.masked_fill(~visible.mT, math.nan) for x in (sparse.dense.k, sparse.dense.v))
+    got = executor.attend(changed(sparse, k=k, v=v))
+    assert reference.relative_error(got, expected(sparse)) < tolerance(executor, sparse)
+    assert not got[1].any()
+
+
+@pytest.mark.parametrize("kind", ["holes", "soft"])
+def test_one_tile_with_a_mask(executor, device, kind):
+    """Dense attention in the block kernels, which reorder the keys to skip the hidden ones."""
+    torch.manual_seed(0)
+    sparse = make(device, (1, 1, 450), (1, 1, 450), [DENSE_WINDOW], batch=2)
+    check(executor, changed(sparse, mask=random_mask(kind, 2, sparse.tiling.layout, sparse.dense.q.dtype).to(device)))
+
+
+def test_scores_beyond_the_range_of_float16(executor, device):
+    if executor is executors.PORTABLE_8BIT:
+        pytest.skip("8 bits cannot resolve scores this large")
+    sparse = make(device, (3, 5, 9), (2, 4, 4), [(1, 3, 1)], after=4, dtype=torch.float16)
+    call = sparse.dense
+    sparse = changed(sparse, q=call.q * 100, k=call.k * 100, v=call.v * 5e3)
+    assert reference.relative_error(executor.attend(sparse), expected(sparse)) < 1e-2
+
+
+def test_offsets_past_32_bits(executor, device):
+    sparse = make(device, (2, 10, 13), (2, 4, 4), [(1, 3, 1)])
+    storage = sparse.dense.q.new_empty(260, 1 << 23)  # untouched pages cost nothing
+    views = [storage[None, None, :, i * 64 : (i + 1) * 64] for i in range(3)]
+    for view, x in zip(views, (sparse.dense.q, sparse.dense.k, sparse.dense.v), strict=True):
+        view.copy_(x)
+    assert torch.equal(executor.attend(changed(sparse, q=views[0], k=views[1], v=views[2])), executor.attend(sparse))
+
+
+def test_heads_and_boxes_taken_a_few_at_a_time(executor, device, monkeypatch):
+    monkeypatch.setattr(triton_executor, "SMALL_PACK_BYTES", 2 * 512 * 64 * 5)
+    monkeypatch.setattr(torch_executor, "HEADS_BYTES", 1)
+    monkeypatch.setattr(torch_executor, "GATHER_BYTES", 1)
+    windows = [(1, 1, 1), DENSE_WINDOW, (1, 1, 1), (1, 3, 1), (1, 1, 1)]
+    check(executor, make(device, (2, 8, 9), (2, 4, 4), windows, before=5, summarize=True))
+
+
+def test_float32_stays_float32(device):
+    sparse = make(device, (5, 7, 9), (2, 4, 4), [(1, 1, 1), (3, 1, 3)], 4, 3, dtype=torch.float32, summarize=True)
+    assert executors.choose(sparse).name == "plain PyTorch"
+    check(executors.PLAIN, sparse)
+
+
+def test_8bit_scores_survive_outlier_channels(device):
+    pytest.importorskip("triton")
+    sparse = make(device, (4, 8, 17), (4, 8, 8), [(1, 1, 1)], dim=128, summarize=True)
+    sparse.dense.k[..., [3, 50, 101]] += 10
+    check(executors.PORTABLE_8BIT, sparse)
+
+
+def launch_settings():
+    rows = [
+        (x, False) for architecture in ARCHITECTURES for x in zip(architecture.launches, (64, 128, 256), strict=True)
+    ]
+    rows += [
+        (x, True) for a in ARCHITECTURES if a.int8_launches for x in zip(a.int8_launches, (64, 128, 256), strict=True)
+    ]
+    rows += [((launch, 128), qk_8bit) for launch in SMALLER for qk_8bit in (False, True)]
+    return [(launch, dim, qk_8bit) for (launch, dim), qk_8bit in dict.fromkeys(rows)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("launch", "dim", "qk_8bit"), launch_settings(), ids=str)
+def test_every_architectures_blocks(device, launch, dim, qk_8bit):
+    triton = pytest.importorskip("triton")
+    sparse = make(device, (7, 20, 27), (4, 8, 8), [(1, 3, 3), (1, 1, 1)], 77, dim=dim, summarize=True)
+    try:
+        got = triton_executor.attend_portable_with(replace(sparse, qk_8bit=qk_8bit), launch)
+    except triton.OutOfResources:
+        pytest.skip("does not fit this card")
+    assert reference.relative_error(got, expected(sparse)) < (INT8_TOLERANCE if qk_8bit else 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("grid", "heads"), [((21, 45, 80), 40), ((21, 80, 45), 4), ((21, 30, 52), 4), ((31, 22, 40), 4), ((1, 45, 80), 4)]
+)
+@pytest.mark.parametrize("summarize", [False, True])
+def test_real_sizes_are_right_and_repeat(executor, device, grid, heads, summarize):
+    windows = [(3, 3, 3), (1, 99, 99), (99, 1, 3), DENSE_WINDOW] * (heads // 4)
+    sparse = make(device, grid, (6, 8, 8), windows, before=77 * summarize, dim=128, summarize=summarize)
+    tokens = sparse.tiling.layout.tokens
+    rows = torch.linspace(0, tokens - 1, 397, device=device).long()
+    got = executor.attend(sparse)
+    assert reference.relative_error(got[:, :, rows], expected(sparse, rows)) < tolerance(executor, sparse)
+    assert torch.equal(got, executor.attend(sparse))
