@@ -13,19 +13,20 @@ MIN_TILES = 3  # with fewer on an axis, a window of 3 is already all of it
 
 _TYPICAL_WINDOWS = ((3, 3, 3), (1, WHOLE_AXIS, WHOLE_AXIS), (WHOLE_AXIS, 3, 3), (3, 5, 5))
 _TYPICAL_DENSITY = 0.25
-_COMPACTNESS = 0.5
+# On the fidelity benchmark, error grows with about the fourth root of a tile's t + h + w and falls with about the
+# square root of the work. So at equal error, work grows with the square root of t + h + w.
+_SPAN_EXPONENT = 0.5
 
 
 @lru_cache(maxsize=64)
 def fit_tile(grid_thw: Thw) -> Thw:
     """At most 256 tokens, and at least three tiles on every axis of three tokens or more."""
-    steps = (
+    t_steps, h_steps, w_steps = (
         [step for step in range(1, min(size, MAX_TOKENS) + 1) if math.ceil(size / step) >= min(size, MIN_TILES)]
         for size in grid_thw
     )
-    t_steps, h_steps, w_steps = steps
     tiles = [(t, h, w) for t in t_steps for h in h_steps for w in w_steps[: MAX_TOKENS // (t * h)]]
-    smallest = max(map(math.prod, tiles)) * 3 // 8
+    smallest = max(map(math.prod, tiles)) * 3 // 8  # smaller tiles are mostly padding, and not worth scoring
     return min((tile for tile in tiles if math.prod(tile) >= smallest), key=lambda tile: _cost(grid_thw, tile))
 
 
@@ -42,10 +43,10 @@ def padded_work(grid_thw: Thw, tile_thw: Thw, window_tiles: Thw) -> float:
 
 
 def _cost(grid_thw: Thw, tile_thw: Thw) -> float:
+    """The work that this tile needs to reach a given error, up to a common factor."""
     work = sum(padded_work(grid_thw, tile_thw, window) for window in _TYPICAL_WINDOWS) / len(_TYPICAL_WINDOWS)
     summaries = 1 / (SUMMARY_TOKENS * _TYPICAL_DENSITY)
-    span = sum(tile_thw)
-    return (work + summaries) * span**_COMPACTNESS
+    return (work + summaries) * sum(tile_thw) ** _SPAN_EXPONENT
 
 
 @lru_cache(maxsize=1024)

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from ..contract import Call
 from .geometry import SUMMARY_TOKENS, Tiling, axis_visibility
+from .key_bias import key_bias
 from .query_sample import sample_positions, upload
 
 HEADS_BYTES = 256 * 2**20  # for the heads that are scored together
@@ -41,17 +42,18 @@ def window_errors(call: Call, tiling: Tiling, sizes: Sequence[Sequence[int]], su
     tokens, is_key, membership = (upload(table, device) for table in _block_tables(tiling))
     blocks, windows = len(tokens), math.prod(map(len, sizes))
     sample = sample_positions(tiling.layout.video_tokens, "selection", seed)
+    if (biases := key_bias(call)) is None:
+        biases = torch.zeros(batch, tiling.layout.tokens, dtype=torch.float32, device=device)
     totals = torch.zeros(heads, windows + 1, dtype=torch.float32, device=device)
     for positions in sample.split(max(1, VISIBILITY_BYTES // (4 * windows * blocks))):
         rows = upload(tiling.order[positions], device)
         visible = _visibility(tiling, sizes, positions, blocks, device)
         head_bytes = _bytes_per_head(call, dtype, len(rows), membership.shape, windows)
-        for item in range(batch):
-            key_bias = _key_bias(call, item)
-            bias = key_bias[tokens].masked_fill(~is_key, -math.inf)
+        for item, item_bias in enumerate(biases):
+            bias = item_bias[tokens].masked_fill(~is_key, -math.inf)
             pooling = (membership * (bias.exp() * _POOLING_SCALE)[:, None]).to(dtype) if summarize else None
             keys = _Blocks(tokens.flatten(), bias.to(dtype), pooling)
-            q, offsets = _sampled_queries(call, item, rows, key_bias, dtype)
+            q, offsets = _sampled_queries(call, item, rows, item_bias, dtype)
             for q_heads, kv_heads in _head_chunks(call, max(1, HEADS_BYTES // head_bytes)):
                 k, v = call.k[item, kv_heads], call.v[item, kv_heads]
                 totals[q_heads] += _squared_errors(q[q_heads], offsets[q_heads], k, v, keys, visible)
@@ -118,24 +120,12 @@ def _block_softmax(q: Tensor, offsets: Tensor, k: Tensor, keys: _Blocks) -> tupl
     return weights, scores.amax(3) - weights.amax(3).float().log(), pooled
 
 
-def _sampled_queries(call: Call, item: int, rows: Tensor, key_bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _sampled_queries(call: Call, item: int, rows: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Scaled queries, and for each an offset that moves its high scores near 0, where 16 bits are finest."""
     q = (call.q[item][:, rows].float() * call.scale).to(dtype)
     k = call.k[item][:, rows].float().repeat_interleave(len(q) // call.k.shape[1], 0)
-    peaks = (q.float() @ k.mT).masked_fill(key_bias[rows].exp() == 0, -math.inf).amax(2, keepdim=True)
+    peaks = (q.float() @ k.mT).masked_fill(bias[rows].exp() == 0, -math.inf).amax(2, keepdim=True)
     return q, peaks.nan_to_num(neginf=0).neg().to(dtype).nan_to_num()
-
-
-def _key_bias(call: Call, item: int) -> Tensor:
-    """(tokens,) float32, with its largest entry at 0."""
-    bias = torch.zeros(call.k.shape[2], dtype=torch.float32, device=call.k.device)
-    if call.mask is None:
-        return bias
-    mask = call.mask[item % len(call.mask), 0, 0]
-    if mask.dtype == torch.bool:
-        return bias.masked_fill(~mask, -math.inf)
-    bias += mask.float()
-    return bias - bias.amax().nan_to_num()
 
 
 def _visibility(
