@@ -123,7 +123,7 @@ def _checked_sequences(call: Call, totals_q: Tensor | Sequence[int], totals_k: T
     keys = _checked_totals(totals_k, "cu_seqlens_k", call.k.shape[2])
     if len(queries) != len(keys):
         raise ValueError(
-            f"cu_seqlens_q has {len(queries) - 1} sequences and cu_seqlens_k {len(keys) - 1}. Give both the same number."
+            f"cu_seqlens_q has {len(queries) - 1} sequences and cu_seqlens_k {len(keys) - 1}. Give both as many."
         )
     on_q, on_k = (torch.tensor(totals, dtype=torch.int32, device=call.q.device) for totals in (queries, keys))
     longest_q, longest_k = (max(end - start for start, end in pairwise(totals)) for totals in (queries, keys))

@@ -12,6 +12,8 @@ from .contract import Call, Sequences
 from .pytorch import PYTORCH
 from .refusals import dtype_name, one_line
 
+_BROKEN = "installed but broken"
+
 
 class Gpu(NamedTuple):
     rocm: bool
@@ -66,7 +68,9 @@ def output_of(result: Tensor | tuple[Tensor, ...]) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _import_4() -> Kernel:
+def _import_4() -> Kernel | str:
+    if isinstance(finding := loaded(FA2), str) and _BROKEN in finding:
+        return "FlashAttention 4 cannot load from inside FlashAttention 2's broken package"
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
     return Kernel(flash_attn_func, flash_attn_varlen_func)
@@ -113,7 +117,7 @@ def _bundled(
 @dataclass(frozen=True)
 class Generation:
     name: str
-    load: Callable[[], Kernel]
+    load: Callable[[], Kernel | str]
     modules: tuple[str, ...]  # the absence of these means "not installed"; any other failure means "broken"
     needs: str
     supports: Callable[[Gpu], bool]
@@ -123,7 +127,8 @@ class Generation:
 FA4 = Generation(
     "FlashAttention 4",
     _import_4,
-    ("flash_attn", "flash_attn.cute"),
+    # FlashAttention 2.8.3 ships an old `cute` folder, without the packages that it imports.
+    ("flash_attn", "flash_attn.cute", "cutlass", "cuda", "cuda.bindings"),
     "an NVIDIA GPU of capability 8.0 or later",
     lambda gpu: not gpu.rocm and gpu.capability >= (8, 0),
 )
@@ -161,13 +166,13 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 
 @cache
-def _load(generation: Generation) -> Kernel | str:
+def loaded(generation: Generation) -> Kernel | str:
     try:
         return generation.load()
     except Exception as error:  # a stale binary raises anything
         if isinstance(error, ModuleNotFoundError) and error.name in generation.modules:
             return f"{generation.name} is not installed"
-        return f"{generation.name} is installed but broken with torch {torch.__version__} ({one_line(error)})"
+        return f"{generation.name} is {_BROKEN} with torch {torch.__version__} ({one_line(error)})"
 
 
 def _trial_error(kernel: Kernel, variant: Variant) -> float:
@@ -193,7 +198,7 @@ def checked(generation: Generation, variant: Variant) -> Kernel | str:
     if not generation.supports(gpu):
         found = "runs ROCm" if gpu.rocm else "has capability {}.{}".format(*gpu.capability)
         return f"{generation.name} needs {generation.needs}, and this one {found}"
-    kernel = _load(generation)
+    kernel = loaded(generation)
     if isinstance(kernel, str):
         return kernel
     if variant.alibi and not generation.alibi:

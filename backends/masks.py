@@ -21,7 +21,7 @@ def blind_rows(mask: Tensor) -> Tensor:
     """True for a query that sees no key. The key axis stays, with size 1."""
     if mask.dtype == torch.bool:
         return ~mask.any(-1, keepdim=True)
-    return mask.amax(-1, keepdim=True) == -math.inf
+    return (mask == -math.inf).all(-1, keepdim=True)  # on XLA, the maximum of such a row is finite
 
 
 def peak_at_zero(bias: Tensor) -> Tensor:

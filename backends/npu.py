@@ -1,7 +1,6 @@
 """Ascend's fused attention, through torch_npu."""
 
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -42,7 +41,6 @@ def _operator() -> str | None:
     return None  # the original 910, and 310B
 
 
-@cache
 def _unavailable(device: torch.device) -> str | None:
     if device.type != DEVICE_TYPE:
         return (

@@ -5,5 +5,8 @@ from .flash import FLASH
 from .neuron_bmm import NEURON_BMM
 from .npu import NPU
 from .pytorch import PYTORCH
+from .triton_flash import TRITON_AMD, TRITON_NVIDIA
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (FLASH, NPU, NEURON_BMM, PYTORCH)}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (FLASH, TRITON_AMD, TRITON_NVIDIA, NPU, NEURON_BMM, PYTORCH)
+}

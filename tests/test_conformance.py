@@ -1,0 +1,143 @@
+"""Holds every row of the backend table to the float64 reference, on this machine's device or on a simulated one."""
+
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import dense_cases
+import reference
+import simulated_ascend
+import simulated_flash
+from attention_backends.backends import dense, neuron_bmm, npu, pytorch
+from attention_backends.backends.contract import BackendError
+from attention_backends.backends.table import BACKENDS
+from dense_cases import CASES, MAY_DECLINE, VARLEN_CASES, Case, assert_close
+
+REAL = [*BACKENDS, "auto"]
+FLASH_PACKAGES = {
+    "2": simulated_flash.flash_attn_2,
+    "3": simulated_flash.flash_attn_3,
+    "3 (old)": lambda: simulated_flash.flash_attn_3(old=True),
+    "4": simulated_flash.flash_attn_4,
+}
+# "as large" lowers the size limits, so that small calls take the paths of large ones.
+SETUPS = [
+    *REAL,
+    "auto: as large",
+    "pytorch: as large",
+    "pytorch: as large, math kernel",
+    pytest.param("pytorch: as large, efficient kernel", marks=pytest.mark.gpu),
+    "neuron_bmm: as large",
+    *(f"flash: simulated {name}" for name in (*FLASH_PACKAGES, "bundled")),
+    "npu: simulated 910B",
+    "npu: as large, simulated 910B",
+    "npu: simulated 310P",
+]
+
+
+class Subject(NamedTuple):
+    backend: str
+    device: torch.device
+    may_decline: set[str]
+
+
+@pytest.fixture
+def subject(request, device, monkeypatch):
+    backend, _, setup = request.param.partition(": ")
+    may_decline = MAY_DECLINE.get(backend, set())
+    simulated = setup.partition("simulated ")[2]
+    if simulated:
+        device = torch.device("cpu")
+    if "as large" in setup:
+        for module, limit in ((pytorch, "SMALL_SCORES"), (neuron_bmm, "MAX_SCORES"), (npu, "MAX_MASKED_SCORES")):
+            monkeypatch.setattr(module, limit, 2000)
+    with ExitStack() as stack:
+        if "math" in setup:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if "efficient" in setup:  # all that PyTorch has on Turing
+            stack.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
+        if simulated == "bundled":
+            stack.enter_context(simulated_flash.bundled_kernel())
+        if backend == "flash" and simulated:
+            stack.enter_context(simulated_flash.machine(FLASH_PACKAGES.get(simulated, dict)()))
+        if backend == "npu" and simulated:
+            simulated_ascend.install(monkeypatch, simulated)
+            may_decline = simulated_ascend.LACKS_ON_310P if simulated == "310P" else set()
+        if backend != "auto" and (reason := BACKENDS[backend].unavailable(device)):
+            assert not simulated, reason
+            assert not (backend.startswith("triton") and device.type == "cpu" and find_spec("triton")), reason
+            pytest.skip(reason)
+        yield Subject(backend, device, may_decline)
+
+
+def on(setups):
+    return pytest.mark.parametrize("subject", setups, indirect=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+@on(SETUPS)
+def test_attention(subject, case):
+    dense_cases.check(CASES[case], *subject)
+
+
+@pytest.mark.parametrize("case", VARLEN_CASES)
+@on(SETUPS)
+def test_varlen_attention(subject, case):
+    dense_cases.check_varlen(case, *subject)
+
+
+@on(SETUPS)
+def test_mixed_dtypes_are_declined(subject):
+    q, k, v, _ = Case().arguments(subject.device)
+    with pytest.raises(BackendError, match="float32"):
+        dense.attention(q, k.float(), v.float(), backend=subject.backend)
+
+
+@on(SETUPS)
+def test_gradients_are_right_or_declined(subject):
+    *inputs, options = Case(mask_axes="b11k").arguments(subject.device)
+    inputs = [x.requires_grad_() for x in inputs]
+    if subject.backend not in ("auto", "pytorch"):
+        with pytest.raises(BackendError, match="gradients"):
+            dense.attention(*inputs, backend=subject.backend, **options)
+        return
+    got = torch.autograd.grad(dense.attention(*inputs, backend=subject.backend, **options).sum(), inputs)
+    want = torch.autograd.grad(reference.attention(*inputs, **options).sum(), inputs)
+    assert all(reference.relative_error(*pair) < 1e-2 for pair in zip(got, want, strict=True))
+
+
+@on(SETUPS)
+def test_inference_mode_and_description(subject):
+    with torch.inference_mode():  # as in ComfyUI
+        dense_cases.check(CASES["bool mask b11k"], *subject)
+        call = dense.make_call(*Case().arguments(subject.device)[:3])
+        assert dense.backend_for(subject.backend, call).describe(call)
+
+
+@on(REAL)
+def test_offsets_past_32_bits(subject):
+    """Rows 2**23 elements apart. The 4 GiB between them are never touched."""
+    q, k, v, _ = Case(batch=1, heads=1, queries=260, keys=260, dim=128).arguments(subject.device)
+    storage = q.new_empty(260, 2**23)
+    far_apart = [storage[:, 128 * i : 128 * (i + 1)].copy_(x[0, 0])[None, None] for i, x in enumerate((q, k, v))]
+    got = dense.attention(*far_apart, backend=subject.backend)
+    assert_close(got, reference.attention(q, k, v), q.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads"), [(8192, 8), (70_000, 1)])
+@on(REAL)
+def test_batches_past_a_grid_axis(subject, batch, heads):
+    dense_cases.check(Case(batch=batch, heads=heads, queries=16, keys=16, dim=40, layout="bshd"), *subject)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [{}, {"mask_axes": "b11k", "mask_kind": "min"}, {"mask_axes": "b11k", "blind": True}])
+@on(REAL)
+def test_a_model_sized_call(subject, mask):
+    case = Case(heads=3, queries=4100, keys=4100, dim=128, dtype=torch.bfloat16, layout="bshd", **mask)
+    dense_cases.check(case, *subject)

@@ -1,0 +1,128 @@
+"""BackendProcessor against diffusers' own processors, on real diffusers modules."""
+
+import pytest
+import torch
+
+import reference
+import simulated_flash
+from attention_backends.backends.contract import BackendError
+from attention_backends.backends.diffusers_processor import BackendProcessor
+from attention_backends.backends.table import BACKENDS
+
+diffusers = pytest.importorskip("diffusers")
+Attention = pytest.importorskip("diffusers.models.attention_processor").Attention
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        yield
+
+
+def assert_same(module, backend, tolerance, *inputs, fuse=False, **options):
+    want = module(*inputs, **options)
+    if fuse:
+        module.fuse_projections()
+        module.to_k.weight.zero_()  # only the fused projection can now give the right result
+    module.set_processor(BackendProcessor(backend))
+    got = module(*inputs, **options)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    assert reference.relative_error(got, want) < tolerance
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("backend", ["auto", *BACKENDS])
+def test_a_tiny_unet_gives_the_same_output(device, backend, fuse):
+    if backend != "auto" and (reason := BACKENDS[backend].unavailable(device)):
+        pytest.skip(reason)
+    dtype, tolerance = (torch.float32, 1e-5) if backend in ("auto", "pytorch", "neuron_bmm") else (torch.float16, 5e-3)
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 32),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        cross_attention_dim=24,
+        attention_head_dim=2,
+        norm_num_groups=8,
+    ).to(device, dtype)
+    inputs = {
+        "sample": torch.randn(2, 4, 8, 6).to(device, dtype),
+        "timestep": 10,
+        "encoder_hidden_states": torch.randn(2, 7, 24).to(device, dtype) * 4,
+    }
+    padding = (torch.arange(7) < torch.tensor([[7], [3]])).to(device)
+    want = unet(**inputs, encoder_attention_mask=padding).sample
+    assert reference.relative_error(unet(**inputs).sample, want) > 4 * tolerance, "the mask has to matter"
+    if fuse:
+        unet.fuse_qkv_projections()
+    unet.set_attn_processor(BackendProcessor(backend))
+    assert reference.relative_error(unet(**inputs, encoder_attention_mask=padding).sample, want) < tolerance
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"qk_norm": "rms_norm"},
+        {"qk_norm": "layer_norm", "bias": True},
+        {"scale_qk": False},
+        {"norm_num_groups": 4, "residual_connection": True, "rescale_output_factor": 2.0},
+        {"cross_attention_dim": 12, "cross_attention_norm": "layer_norm"},
+        {"cross_attention_dim": 12, "cross_attention_norm": "group_norm", "cross_attention_norm_num_groups": 3},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(2, 10, 16), (2, 16, 3, 5)], ids=["tokens", "image"])
+def test_norms_residual_and_rescale(settings, shape, fuse):
+    context = torch.randn(2, 7, 12) if "cross_attention_dim" in settings else None
+    assert_same(Attention(16, heads=2, dim_head=8, **settings), "auto", 1e-5, torch.randn(shape), context, fuse=fuse)
+
+
+def test_spatial_norm():
+    module = Attention(32, heads=2, dim_head=8, spatial_norm_dim=3, residual_connection=True)
+    assert_same(module, "auto", 1e-5, torch.randn(2, 32, 4, 4), temb=torch.randn(2, 3, 2, 2))
+
+
+@pytest.mark.parametrize("shape", [(3, 10), (3, 1, 10), (3, 10, 10), (6, 1, 10), (6, 10, 10), (3, 1, 10, 10)])
+@pytest.mark.parametrize("boolean", [False, True])
+def test_masks(shape, boolean):
+    mask = torch.randn(shape) > -0.5 if boolean else torch.randn(shape)
+    assert_same(Attention(16, heads=2, dim_head=8), "auto", 1e-5, torch.randn(3, 10, 16), attention_mask=mask)
+
+
+def test_autocast_with_a_norm_that_returns_float32():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(Attention(16, heads=2, dim_head=8, qk_norm="rms_norm"), "auto", 2e-2, torch.randn(2, 10, 16))
+
+
+@pytest.mark.parametrize(("qk_norm", "packed_calls"), [(None, 1), ("layer_norm", 0)])
+def test_a_fused_projection_goes_through_the_packed_call(qk_norm, packed_calls):
+    modules, seen = simulated_flash.flash_attn_2(), []
+    packed = modules["flash_attn"].flash_attn_qkvpacked_func
+    modules["flash_attn"].flash_attn_qkvpacked_func = lambda qkv, **options: seen.append(qkv) or packed(qkv, **options)
+    module = Attention(16, heads=2, dim_head=8, qk_norm=qk_norm).half()
+    with simulated_flash.machine(modules):
+        assert_same(module, "flash", 5e-3, torch.randn(2, 10, 16).half(), fuse=True)
+    assert [qkv.shape for qkv in seen] == [(2, 10, 3, 2, 8)] * packed_calls
+
+
+def test_a_fused_projection_without_a_packed_call():
+    with simulated_flash.machine(simulated_flash.flash_attn_4()):
+        assert_same(Attention(16, heads=2, dim_head=8).half(), "flash", 5e-3, torch.randn(2, 10, 16).half(), fuse=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "found"),
+    [({"added_kv_proj_dim": 16}, {}, "joint attention"), ({}, {"image_rotary_emb": torch.ones(1)}, "rotary")],
+)
+def test_attention_that_it_would_get_wrong_is_refused(settings, options, found):
+    with pytest.raises(ValueError, match=found):
+        Attention(16, processor=BackendProcessor(), **settings)(torch.randn(1, 4, 16), **options)
+
+
+def test_an_unknown_or_unavailable_backend_raises():
+    with pytest.raises(ValueError, match="no dense backend 'sage'"):
+        BackendProcessor("sage")
+    with pytest.raises(BackendError, match="Ascend"):
+        Attention(16, processor=BackendProcessor("npu"))(torch.randn(1, 4, 16))
