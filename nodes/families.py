@@ -1,0 +1,206 @@
+"""Where each video model keeps its video tokens. A new family is one row of `FAMILIES`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
+
+from ..backends.sliding_tile.geometry import Thw, TokenLayout
+
+Conds = Mapping[str, Any]  # the keywords of one model call
+
+
+class UnknownLayout(Exception):
+    """The video tokens cannot be found with certainty. The message says why."""
+
+
+@dataclass(frozen=True)
+class VideoSequence:
+    """The self-attention sequence that one model call is expected to make."""
+
+    grid_thw: Thw
+    before: int | None = 0  # None, on one side at most: whatever else the call holds
+    after: int | None = 0
+    text: range = range(0)  # the prompt's positions, if it takes part
+    lookalikes: tuple[int, ...] = ()  # key counts of the model's other attention calls
+    head_dim: int | None = None  # given where another stream differs from the video only by this
+    repeated_layers: tuple[int, ...] = ()  # a layer is listed once for each further call that it makes
+
+    @property
+    def known_tokens(self) -> int:
+        return (self.before or 0) + math.prod(self.grid_thw) + (self.after or 0)
+
+    def layout(self, tokens: int) -> TokenLayout | None:
+        """The layout of a call of this length, if it can be that sequence."""
+        spare = tokens - self.known_tokens
+        if spare < 0 or (spare > 0 and None not in (self.before, self.after)):
+            return None
+        before, after = (spare if side is None else side for side in (self.before, self.after))
+        return TokenLayout(self.grid_thw, before, after)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    read: Callable[[Any, Sequence[int], Conds], VideoSequence]  # from the network, the latent's shape and the conds
+    blocks: tuple[str, ...] = ("blocks",)  # the network's lists of blocks: double ones, then any single ones
+    heads: str = "num_heads"
+
+
+@dataclass(frozen=True)
+class VideoModel:
+    """A network of a known family."""
+
+    family: Family
+    network: Any
+    layers: int
+    double_layers: int
+    heads: int
+
+    def sequence(self, latent_shape: Sequence[int], conds: Conds) -> VideoSequence:
+        # Models that also make sound get both latents packed into one row.
+        shape = conds.get("latent_shapes", [latent_shape])[0]
+        if len(shape) != 5:
+            raise UnknownLayout("the latent is not a video")
+        return self.family.read(self.network, shape, conds)
+
+
+def recognise(network: Any) -> VideoModel:
+    """By exact class: a subclass may order its tokens differently."""
+    network = getattr(network, "_orig_mod", network)  # inside torch.compile's wrapper
+    family = FAMILIES.get(type(network).__name__)
+    if family is None:
+        raise UnknownLayout(f"sliding tiles do not know this model ({type(network).__name__})")
+    try:
+        depths = [len(getattr(network, name)) for name in family.blocks]
+        return VideoModel(family, network, sum(depths), depths[0], attrgetter(family.heads)(network))
+    except AttributeError as error:
+        raise UnknownLayout(f"this ComfyUI builds {family.name} in a way that the pack does not know") from error
+
+
+def _grid(shape: Sequence[int], patch: Sequence[int]) -> Thw:
+    t, h, w = (math.ceil(size / step) for size, step in zip(shape[-3:], patch, strict=True))
+    return t, h, w
+
+
+def _latent_tokens(patch: Sequence[int], *latents: Any) -> int:
+    return sum(math.prod(_grid(latent.shape, patch)) for latent in latents if latent is not None)
+
+
+def _length(conds: Conds, name: str = "c_crossattn") -> int:
+    return 0 if conds.get(name) is None else conds[name].shape[1]
+
+
+def _video_alone(shape: Sequence[int], patch: Sequence[int], conds: Conds) -> VideoSequence:
+    """Text and images enter through cross-attention."""
+    return VideoSequence(_grid(shape, patch), lookalikes=(_length(conds), _length(conds, "clip_fea")))
+
+
+def _wan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """[Fun-Control's reference frame], video, [Phantom's frames], [Bernini's references]."""
+    video = _video_alone(shape, network.patch_size, conds)
+    reference = conds.get("reference_latent") if network.ref_conv is not None else None
+    before = 0 if reference is None else (reference.shape[-2] // 2) * (reference.shape[-1] // 2)
+    after = _latent_tokens(network.patch_size, conds.get("time_dim_concat"), *conds.get("context_latents", ()))
+    return replace(video, before=before, after=after)
+
+
+def _wan_vace(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """A VACE block follows some of the main blocks, once for each control video."""
+    repeated = tuple(network.vace_layers_mapping) * _length(conds, "vace_context")
+    return replace(_wan(network, shape, conds), repeated_layers=repeated)
+
+
+def _wan_video_first(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """Video, then reference and motion tokens, which need not be whole frames."""
+    return replace(_video_alone(shape, network.patch_size, conds), after=None)
+
+
+def _wan_scail(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """Reference frames, video, pose tokens."""
+    before = _latent_tokens(network.patch_size, conds.get("reference_latent"))
+    return replace(_wan_video_first(network, shape, conds), before=before)
+
+
+def _hunyuan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """[Vision], text and [ByT5], then [reference] and video. Older hosts put the first group last."""
+    grid, text = _grid(shape, network.patch_size), _length(conds)
+    vision = _length(conds, "clip_fea")
+    byt5 = _length(conds, "txt_byt5") if getattr(network, "byt5_in", None) is not None else 0
+    text_start = vision + (byt5 if getattr(network, "cond_type_embedding", None) is not None else 0)
+    reference = _latent_tokens(network.patch_size, conds.get("ref_latent"))
+    if getattr(network.double_blocks[0], "flipped_img_txt", False):
+        text_start += reference + math.prod(grid)
+        return VideoSequence(grid, reference, vision + byt5 + text, range(text_start, text_start + text))
+    return VideoSequence(grid, vision + byt5 + text + reference, 0, range(text_start, text_start + text))
+
+
+def _minimax_h3(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """Text, [keyframes or references], audio, video."""
+    packed = conds.get("minimax_payload", {}).get("layout")
+    if packed is not None and packed.segments[-1][2] != "video":
+        raise UnknownLayout("this MiniMax H3 does not keep its video tokens last")
+    text = _length(conds)
+    return VideoSequence(_grid(shape, network.patch_size), before=None, text=range(text), lookalikes=(text,))
+
+
+def _ltx(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """Guides are the latent's last frames, wherever they belong in time, and may lose tokens."""
+    video = replace(_video_alone(shape, (1, 1, 1), conds), head_dim=network.transformer_blocks[0].attn1.dim_head)
+    if conds.get("keyframe_idxs") is None:
+        return video
+    t, h, w = video.grid_thw
+    guide_frames, remainder = divmod(conds["keyframe_idxs"].shape[2], h * w)
+    if remainder or guide_frames >= t:
+        raise UnknownLayout("the LTX guides are not whole frames behind the video")
+    return replace(video, grid_thw=(t - guide_frames, h, w), after=None)
+
+
+def _mochi(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """Video, then the text without its padding."""
+    grid = _grid(shape, (1, network.patch_size, network.patch_size))
+    text = min(_length(conds), conds.get("num_tokens", _length(conds)))
+    return VideoSequence(grid, after=text, text=range(math.prod(grid), math.prod(grid) + text))
+
+
+def _cosmos(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    return _video_alone(shape, (network.patch_temporal, network.patch_spatial, network.patch_spatial), conds)
+
+
+def _kandinsky(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    return _video_alone(shape, network.patch_size, conds)
+
+
+def _cogvideox(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    """Text, then video. Version 1.5 joins two frames in a token."""
+    grid = _grid(shape, (network.patch_size_t or 1, network.patch_size, network.patch_size))
+    return VideoSequence(grid, before=_length(conds), text=range(_length(conds)))
+
+
+# By the class name of ComfyUI's `diffusion_model`.
+FAMILIES = {
+    "WanModel": Family("Wan", _wan),
+    "VaceWanModel": Family("Wan VACE", _wan_vace),
+    "CameraWanModel": Family("Wan Camera", _wan),
+    "AnimateWanModel": Family("Wan Animate", _wan),
+    "WanDancerModel": Family("Wan Dancer", _wan),
+    "WanModel_S2V": Family("Wan S2V", _wan_video_first),
+    "HumoWanModel": Family("Wan HuMo", _wan_video_first),
+    "SCAILWanModel": Family("Wan SCAIL", _wan_scail),
+    "SCAIL2WanModel": Family("Wan SCAIL-2", _wan_scail),
+    "HunyuanVideo": Family("HunyuanVideo", _hunyuan, ("double_blocks", "single_blocks")),
+    "MiniMaxH3Model": Family("MiniMax H3", _minimax_h3, heads="blocks.0.attn.heads"),
+    "LTXVModel": Family("LTX-Video", _ltx, ("transformer_blocks",), "transformer_blocks.0.attn1.heads"),
+    "LTXAVModel": Family("LTX-2", _ltx, ("transformer_blocks",), "transformer_blocks.0.attn1.heads"),
+    "AsymmDiTJoint": Family("Mochi", _mochi),
+    "GeneralDIT": Family("Cosmos", _cosmos),
+    "MiniTrainDIT": Family("Cosmos Predict2", _cosmos),
+    "Kandinsky5": Family(
+        "Kandinsky 5",
+        _kandinsky,
+        ("visual_transformer_blocks",),
+        "visual_transformer_blocks.0.self_attention.num_heads",
+    ),
+    "CogVideoXTransformer3DModel": Family("CogVideoX", _cogvideox, heads="blocks.0.num_heads"),
+}

@@ -1,0 +1,122 @@
+"""ComfyUI's attention override, and the order in which a call is offered around."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import auto
+from ..backends.contract import Backend, BackendError
+from . import host
+from .host_call import Attention, HostCall
+from .report import Report
+from .sparse_route import SparsePass
+
+SLOT = "optimized_attention_override"
+CHUNKED_SLOT = "chunked_attention_override"
+ROUTER = "attention_backends_router"
+EARLIER_NODE = "the earlier Attention Backend node"
+
+
+class Router:
+    """One node's part in one model call. It travels in that call's options, so threads share nothing."""
+
+    def __init__(self, report: Report, backend: Backend | None, strict: bool, sparse: SparsePass | None) -> None:
+        self.report = report
+        self.backend = backend  # None is auto
+        self.strict = strict
+        self.sparse = sparse
+        self.earlier: Router | None = None
+        self.other_override: Attention | None = None
+        self.is_outermost = True
+        self.most_keys = 0
+        self._unrecorded = host.unrecorded_allocations()
+
+    def install(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A copy of the options with this router on top of whatever holds the slot."""
+        options = dict(options)
+        if options.get(SLOT) is _uncompiled_override():
+            self.earlier = earlier = options[ROUTER]
+            earlier.is_outermost = False
+        else:
+            self.other_override = options.get(SLOT)
+        if self.backend is not None or self.sparse is not None:
+            # It would take calls ahead of us. Its node also holds the ordinary slot, and gets its turn there.
+            options.pop(CHUNKED_SLOT, None)
+        return options | {SLOT: _uncompiled_override(), ROUTER: self}
+
+    def attend(self, call: HostCall) -> Tensor:
+        self.most_keys = max(self.most_keys, call.keys)
+        reason = ""
+        if self.sparse is not None:
+            with self._unrecorded():
+                outcome = self.sparse.attend(call)
+            if isinstance(outcome, Tensor):
+                return outcome
+            reason = outcome
+        if self.backend is None and (self.earlier or self.other_override or host.is_users_choice(call.func)):
+            return self._pass_on(call, reason)
+        return self._attend_densely(call, reason)
+
+    def _attend_densely(self, call: HostCall, reason: str) -> Tensor:
+        try:
+            dense = call.with_keys_removed().to_call()
+        except ValueError as error:
+            return self._decline(call, str(error))
+        backend = self.backend or auto.choose(dense)
+        if (refusal := backend.unavailable(dense.q.device) or backend.declines(dense)) is not None:
+            return self._decline(call, refusal)
+        self.report.count(backend.describe(dense), reason)
+        with self._unrecorded():
+            return call.to_host(backend.attend(dense))
+
+    def _decline(self, call: HostCall, refusal: str) -> Tensor:
+        if self.strict and self.backend is not None:
+            raise BackendError(
+                f"Attention Backend (strict): {self.backend.name} cannot compute this call. {refusal} "
+                "Turn strict off to let such calls fall back."
+            )
+        return self._pass_on(call, refusal)
+
+    def _pass_on(self, call: HostCall, reason: str) -> Tensor:
+        if self.earlier is not None:
+            self.report.count(EARLIER_NODE, reason)
+            return self.earlier.attend(call)
+        if self.other_override is not None:
+            self.report.count(override_name(self.other_override), reason)
+        else:
+            self.report.count(f"ComfyUI's {host.function_name(call.func)}", reason)
+        return call.with_keys_removed().send_to(self.other_override)
+
+
+def override_name(other: Attention) -> str:
+    return f"another node's override ({host.function_name(other)})"
+
+
+def override(
+    func: Attention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Tensor | None = None,
+    attn_precision: torch.dtype | None = None,
+    skip_reshape: bool = False,
+    skip_output_reshape: bool = False,
+    **keywords: Any,
+) -> Tensor:
+    """The host passes these by position or by name, so the names are its own."""
+    keywords.update(
+        mask=mask, attn_precision=attn_precision, skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape
+    )
+    call = HostCall(func, q, k, v, heads, keywords)
+    router = (keywords.get("transformer_options") or {}).get(ROUTER)
+    return call.send_to(None) if router is None else router.attend(call)
+
+
+@cache
+def _uncompiled_override() -> Callable[..., Tensor]:
+    """Traced, it would keep its first step's decisions. Being one object for ever, it never causes a recompile."""
+    return torch.compiler.disable(override)

@@ -1,0 +1,182 @@
+"""One sampling run of a patched model: it sets up each model call, and ends with the report."""
+
+import logging
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.contract import Backend
+from ..backends.sliding_tile import executors
+from . import host
+from .families import Conds, UnknownLayout, recognise
+from .hook import Router, override_name
+from .host_call import Attention
+from .report import Report, counted
+from .schedule import Schedule
+from .settings import Settings
+from .sparse_route import NOT_VIDEO, OUTSIDE_SCHEDULE, SparsePass, SparseRun
+
+WRAPPER_KEY = "attention_backends"
+
+logger = logging.getLogger("attention_backends")
+
+
+@dataclass(frozen=True)
+class Patch:
+    """What an Attention Backend node decided. ComfyUI caches it with the model, and reuses it for many runs."""
+
+    choice: str  # as in the dropdown
+    backend: Backend | None  # None: dense calls go where auto sends them
+    settings: Settings | None  # None: nothing is sparse
+    strict: bool
+    notices: tuple[str, ...]
+    node_id: str | None
+    shown: list[tuple[str | None, str]] = field(default_factory=list)  # the last prompt's id and reports
+
+    def install(self, model: Any) -> Any:
+        from comfy.patcher_extension import WrappersMP
+
+        def outer_sample(
+            sample: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any
+        ) -> Tensor:
+            return Run(self, sample.class_obj, sigmas).during(
+                lambda: sample(noise, latent, sampler, sigmas, *args, **kwargs)
+            )
+
+        patched = model.clone()
+        # Wrappers under one key run in the order they were added, which puts the last node on top.
+        patched.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, outer_sample)
+        return patched
+
+
+class Run:
+    def __init__(self, patch: Patch, guider: Any, sigmas: Tensor) -> None:
+        self.patch = patch
+        self.options = guider.model_options  # the guider's copy for this run alone
+        self.report = Report()
+        for notice in patch.notices:
+            self.report.warn(notice)
+        self.sparse = None
+        if patch.settings is not None:
+            sampling = guider.model_patcher.get_model_object("model_sampling")
+            schedule = Schedule(sigmas.tolist(), sampling.percent_to_sigma)
+            self.sparse = SparseRun(patch.settings, schedule, self.report, patch.strict)
+        self.was_sampled = False
+        self.has_later_node = False
+        self.other_override: Attention | None = None
+        self.compiled_inputs: set[Hashable] = set()
+
+    def during(self, sample: Callable[[], Tensor]) -> Tensor:
+        from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
+
+        add_wrapper_with_key(WrappersMP.APPLY_MODEL, WRAPPER_KEY, self.apply_model, self.options, is_model_options=True)
+        finished = False
+        try:
+            samples = sample()
+            finished = True
+            return samples
+        finally:
+            executors.release_caches()
+            self._publish(finished)
+
+    def apply_model(
+        self,
+        apply: Any,
+        x: Tensor,
+        sigma: Tensor,
+        c_concat: Any,
+        c_crossattn: Any,
+        control: Any,
+        options: dict[str, Any],
+        **conds: Any,
+    ) -> Tensor:
+        """The hook is filled here and not when the node runs, so that no later node can push it out."""
+        network, all_conds = apply.class_obj.diffusion_model, conds | {"c_crossattn": c_crossattn}
+        sparse = self._sparse_pass(network, x, sigma, all_conds, options)
+        router = Router(self.report, self.patch.backend, self.patch.strict, sparse)
+        options = router.install(options)
+        self.was_sampled, self.other_override = True, router.other_override
+        # Each attempt gets a copy, since models write their block number into the options.
+        output = apply(x, sigma, c_concat, c_crossattn, control, dict(options), **conds)
+        self.has_later_node = not router.is_outermost
+        if router.is_outermost and self._graph_is_stale(router, network, x, all_conds):
+            torch.compiler.reset()
+            self.report.note("torch.compile had a graph from before this patch, so the model was compiled again.")
+            output = apply(x, sigma, c_concat, c_crossattn, control, dict(options), **conds)
+        if sparse is not None:
+            sparse.finish()
+        return output
+
+    def _sparse_pass(
+        self, network: Any, x: Tensor, sigma: Tensor, conds: Conds, options: dict[str, Any]
+    ) -> SparsePass | None:
+        if self.sparse is None:
+            return None
+        try:
+            model = recognise(network)
+            sequence = model.sequence(x.shape, conds)
+        except UnknownLayout as unknown:
+            self.report.warn(f"Attention stayed dense, because {unknown}.")
+            return None
+        self.sparse.settings.check_fit(model)  # a guider may bring a second model, which the node never saw
+        return SparsePass(self.sparse, model, sequence, float(sigma.max()), options)
+
+    def _graph_is_stale(self, router: Router, network: Any, x: Tensor, conds: Conds) -> bool:
+        """TorchCompileModel drops its guards on the options, so a graph made without the hook is used again.
+
+        Only the first call with given shapes is judged: step caches skip later ones on purpose.
+        """
+        if "torch_compile_kwargs" not in self.options:
+            return False
+        inputs = x.shape, *((name, getattr(value, "shape", None)) for name, value in conds.items())
+        if inputs in self.compiled_inputs:
+            return False
+        self.compiled_inputs.add(inputs)
+        try:
+            # Where only the blocks are compiled, a text refiner still reaches the hook.
+            return router.most_keys < math.prod(recognise(network).sequence(x.shape, conds).grid_thw)
+        except UnknownLayout:
+            return router.most_keys == 0
+
+    def _warn_of_no_effect(self) -> None:
+        report, patch = self.report, self.patch
+        if self.other_override is not None and not report.calls_to(name := override_name(self.other_override)):
+            report.warn(f"No call reached {name}, because Attention Backend took them all. Remove one of the two.")
+        reasons = {reason for _, reason in report.calls}
+        if not report.calls and self.has_later_node:
+            report.warn("No call reached this node. The Attention Backend node after it gets each call first.")
+        elif not report.calls:
+            report.warn(
+                "This node had no effect: the attention hook was never called. Either this model does not use "
+                "ComfyUI's hook, or another node replaces its attention."
+            )
+        elif patch.backend is not None and "" not in reasons:
+            report.warn(f"{patch.choice} could take none of this model's calls. The report gives the reasons.")
+        elif self.sparse is not None and not reasons & {"", OUTSIDE_SCHEDULE}:
+            why = "; ".join(sorted(reasons - {NOT_VIDEO})) or "no video self-attention reached this node"
+            report.warn(f"No call was sparse: {why}")
+
+    def _publish(self, finished: bool) -> None:
+        patch, report, sparse = self.patch, self.report, self.sparse
+        if finished and self.was_sampled:
+            self._warn_of_no_effect()
+        headline = f"Attention Backend: {patch.choice}, {counted(report.calls.total(), 'call')}"
+        lines = [headline + ("" if finished else ", stopped early"), *report.lines()]
+        if sparse is not None:
+            lines += sparse.record.lines(sparse.schedule.steps)
+        text = "\n".join(lines)
+        # One node may feed several samplers of a prompt, and shows them all.
+        prompt = host.prompt_id()
+        patch.shown[:] = [*(entry for entry in patch.shown if prompt and entry[0] == prompt), (prompt, text)]
+        event = {
+            "node": patch.node_id,
+            "text": "\n\n".join(text for _, text in patch.shown),
+            "notices": list(report.notices),
+            "sliding_tile": sparse and sparse.record.picture(),
+        }
+        logger.log(logging.WARNING if report.notices else logging.INFO, text, extra={"report": event})
+        host.send_report(event)

@@ -1,0 +1,35 @@
+"""Where a sigma lies in a sampling run. ComfyUI gives no step number, and calls cannot be counted instead:
+some samplers evaluate twice a step, and a run may be only a slice of the schedule.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+# A sigma has been through float32, and `percent_to_sigma` has not.
+_ROUNDING = 1 + 1e-6
+
+
+@dataclass(frozen=True)
+class Schedule:
+    sigmas: Sequence[float]  # this sampler's, falling, with the one it ends on
+    percent_to_sigma: Callable[[float], float]  # of the model being sampled
+
+    @property
+    def steps(self) -> int:
+        return max(len(self.sigmas) - 1, 1)
+
+    def step(self, sigma: float) -> int:
+        """Counted from 1, as the progress bar does. An evaluation between two sigmas belongs to the earlier."""
+        return max(sum(sigma <= start * _ROUNDING for start in self.sigmas[:-1]), 1)
+
+    def is_between(self, start_percent: float, end_percent: float, sigma: float) -> bool:
+        start, end = (float(self.percent_to_sigma(percent)) for percent in (start_percent, end_percent))
+        return start * _ROUNDING >= sigma > end * _ROUNDING
+
+    def progress(self, sigma: float) -> float:
+        """The inverse of `percent_to_sigma`, by bisection."""
+        low, high = 0.0, 1.0
+        for _ in range(24):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self.percent_to_sigma(middle) > sigma else (low, middle)
+        return low

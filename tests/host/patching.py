@@ -1,0 +1,100 @@
+"""Our nodes, and their twin: the same attention from the float64 reference, given the layout by hand."""
+
+import itertools
+
+import pytest
+import torch
+
+import reference
+import tiny_models
+from attention_backends import NODE_CLASS_MAPPINGS
+
+TILE = (2, 2, 2)
+WINDOWS = [(1, 3, 3), (3, 1, 5)]  # in turn over the heads
+TOLERANCE = 5e-5  # float32, through a whole model
+VISIBLE = 20 * TOLERANCE
+
+
+def build(name, **options):
+    try:
+        return tiny_models.ALL[name](**options)
+    except tiny_models.NotInThisHost:
+        pytest.skip(f"this ComfyUI has no {name}")
+
+
+def head_windows(tiny):
+    return list(itertools.islice(itertools.cycle(WINDOWS), tiny.heads))
+
+
+def patch(model, backend="auto", **inputs):
+    return NODE_CLASS_MAPPINGS["AttentionBackendPatch"]().patch(model, backend, **inputs)[0]
+
+
+def settings(**inputs):
+    return NODE_CLASS_MAPPINGS["SlidingTileSettings"]().make_settings(**inputs)[0]
+
+
+def sliding(tiny, model=None, strict=True, **inputs):
+    """Sparse from the first step at any size, unless `inputs` say otherwise."""
+    defaults = {"windows": str(head_windows(tiny)), "tile": str(TILE), "far_tiles": "drop"}
+    inputs = defaults | {"start_percent": 0.0, "min_tokens": 0} | inputs
+    return patch(model or tiny.model, "sliding_tile", strict=strict, settings=settings(**inputs))
+
+
+def with_override(model, override):
+    """As other packs do it: the slot is overwritten."""
+    model = model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+    return model
+
+
+class Spy:
+    """An override that changes nothing, and keeps each call's key count and keywords."""
+
+    def __init__(self):
+        self.calls = []
+
+    def on(self, model):
+        def spy(func, q, k, *args, **keywords):
+            self.calls.append((k.shape[-2], keywords))
+            return func(q, k, *args, **keywords)
+
+        return with_override(model, spy)
+
+
+def twin_override(tiny, windows_at=None, hidden=range(0), summarize=False, tile=TILE):
+    """`windows_at(number of the video call, sigma)` gives the heads' windows, or None for dense attention."""
+    numbers = itertools.count()
+
+    def override(func, q, k, v, heads, mask=None, skip_reshape=False, skip_output_reshape=False, **keywords):
+        if not q.shape[-2] == k.shape[-2] == tiny.tokens:
+            layouts = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
+            return func(q, k, v, heads, mask=mask, **layouts, **keywords)
+        if not skip_reshape:
+            q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+        bias = torch.zeros(1, 1, 1, tiny.tokens, device=q.device) + (0 if mask is None else mask)
+        bias[..., list(hidden)] = -torch.inf
+        sigma = float(keywords["transformer_options"]["sigmas"][0])
+        windows = windows_at(next(numbers), sigma) if windows_at else head_windows(tiny)
+        if windows is None:
+            output = reference.attention(q, k, v, bias)
+        else:
+            layout = {"before": tiny.before, "after": tiny.after}
+            output = reference.sliding_tiles(
+                q, k, v, tiny.grid, tile, windows, **layout, mask=bias, summarize=summarize
+            )
+        return (output if skip_output_reshape else output.transpose(1, 2).flatten(2)).to(q.dtype)
+
+    return override
+
+
+def twin(tiny, model=None, **options):
+    return with_override(model or tiny.model, twin_override(tiny, **options))
+
+
+def assert_same(got, want):
+    assert reference.relative_error(got, want) < TOLERANCE
+
+
+def assert_differs(got, other):
+    assert reference.relative_error(got, other) > VISIBLE

@@ -1,0 +1,62 @@
+"""Every family through ComfyUI's sampler, against the same model under the equivalent dense mask."""
+
+import pytest
+
+import tiny_models
+from attention_backends.nodes.families import FAMILIES
+from patching import Spy, assert_differs, assert_same, build, head_windows, sliding, twin
+
+
+def build_hooked(name):
+    tiny, spy = build(name), Spy()
+    unpatched = tiny.sample(spy.on(tiny.model))
+    if not spy.calls:
+        pytest.skip(f"{name} does not use the attention hook in this ComfyUI")
+    return tiny, unpatched
+
+
+@pytest.mark.parametrize("name", tiny_models.VIDEO)
+def test_equals_its_dense_mask_twin(name, reports):
+    tiny, unpatched = build_hooked(name)
+    sparse = tiny.sample(sliding(tiny))
+    assert_same(sparse, tiny.sample(twin(tiny)))
+    assert_differs(sparse, unpatched)
+    assert reports[0]["notices"] == []
+    assert reports[0]["sliding_tile"]["grid"] == (5, 7, 9)
+
+
+@pytest.mark.parametrize("name", ["wan_t2v", "hunyuan_padded", "hunyuan_reference", "minimax_h3", "cosmos"])
+def test_summaries_equal_their_twin(name):
+    tiny = build(name)
+    assert_same(tiny.sample(sliding(tiny, far_tiles="summarize")), tiny.sample(twin(tiny, summarize=True)))
+
+
+@pytest.mark.parametrize("dense_layer", [0, 1])
+@pytest.mark.parametrize(
+    "name", ["wan_t2v", "wan_vace", "hunyuan", "minimax_h3", "ltx", "ltx_2", "mochi", "cosmos", "cogvideox"]
+)
+def test_dense_layers_with_and_without_a_block_index(name, dense_layer, reports):
+    tiny = build(name)
+    order = [0, 0, 1] if name == "wan_vace" else [0, 1]  # a VACE block counts as its main block
+
+    def windows_at(call, sigma):
+        return None if order[call % len(order)] == dense_layer else head_windows(tiny)
+
+    got = tiny.sample(sliding(tiny, dense_layers=str(dense_layer)))
+    assert_same(got, tiny.sample(twin(tiny, windows_at=windows_at)))
+    assert [entry["layer"] for entry in reports[0]["sliding_tile"]["layers"]] == [1 - dense_layer]
+    assert reports[0]["notices"] == []
+
+
+def test_a_skipped_layer_without_a_block_index_is_reported(reports):
+    tiny = build("ltx")
+    model = tiny.model.clone()
+    model.set_model_patch_replace(lambda args, extra: args, "dit", "double_block", 0)
+    tiny.sample(sliding(tiny, model, dense_layers="0"))
+    assert "could not be matched to layers" in reports[0]["notices"][0]
+    assert "1 video self-attention calls instead of 2" in reports[0]["notices"][0]
+
+
+def test_every_row_of_the_table_has_a_tiny_model():
+    covered = {type(build(name).model.model.diffusion_model).__name__ for name in tiny_models.VIDEO}
+    assert covered == set(FAMILIES)
