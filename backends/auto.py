@@ -2,17 +2,29 @@
 
 import torch
 
-from . import flash, npu, triton_flash
+from . import flash, triton_flash
 from .contract import Backend, Call
-from .pytorch import PYTORCH, is_small
+from .kernels.launch_settings import architecture_of
+from .npu import NPU
+from .pytorch import PYTORCH, goes_in_chunks, is_small
 
 
 def _triton() -> Backend:
     return triton_flash.TRITON_AMD if torch.version.hip else triton_flash.TRITON_NVIDIA
 
 
-def _takes(backend: Backend, call: Call) -> bool:
-    return backend.unavailable(call.q.device) is None and backend.declines(call) is None
+def _fused_backends(device: torch.device) -> tuple[Backend, ...]:
+    if device.type != "cuda":
+        return (NPU,)
+    # Without matrix instructions, our kernel is not known to beat even SDPA in chunks.
+    return (flash.FLASH, _triton()) if architecture_of(device).matrix_units else (flash.FLASH,)
+
+
+def first_fused(call: Call) -> Backend:
+    """The choice where pytorch would need many launches, as it does for packed sequences."""
+    device = call.q.device
+    takers = (x for x in _fused_backends(device) if x.unavailable(device) is None and x.declines(call) is None)
+    return next(takers, PYTORCH)
 
 
 def choose(call: Call) -> Backend:
@@ -23,10 +35,4 @@ def choose(call: Call) -> Backend:
         return _triton()
     if flash.beats_sdpa(call) and flash.FLASH.declines(call) is None:
         return flash.FLASH
-    return npu.NPU if _takes(npu.NPU, call) else PYTORCH
-
-
-def choose_varlen(call: Call) -> Backend:
-    """For packed sequences, one launch for all beats a launch for each."""
-    candidates = (flash.FLASH, _triton()) if call.q.is_cuda else (npu.NPU,)
-    return next((backend for backend in candidates if _takes(backend, call)), PYTORCH)
+    return PYTORCH if call.q.is_cuda and not goes_in_chunks(call) else first_fused(call)

@@ -141,7 +141,7 @@ def check_backend_name(name: str) -> None:
 def backend_for(name: str, call: Call, varlen: bool = False) -> Backend:
     """The backend of that name, or the choice of `auto`. Raises unless it can compute `call`."""
     if name == "auto":
-        backend = auto.choose_varlen(call) if varlen else auto.choose(call)
+        backend = auto.first_fused(call) if varlen else auto.choose(call)
     else:
         check_backend_name(name)
         backend = BACKENDS[name]

@@ -120,15 +120,26 @@ def _attend(call: Call) -> Tensor:
     return chunks.by_batch(call, _attend_batch, chunks.MAX_LAUNCH_BATCH)
 
 
+def _final_kernel(call: Call) -> SDPBackend:
+    """What `_launch` ends up with, found without copying grouped heads."""
+    kernel = _kernel(call)
+    if kernel == SDPBackend.MATH and call.q.shape[1] != call.k.shape[1]:
+        k, v = (x[:, :1].expand(-1, call.q.shape[1], -1, -1) for x in (call.k, call.v))
+        return _kernel(replace(call, k=k, v=v))
+    return kernel
+
+
+def goes_in_chunks(call: Call) -> bool:
+    """Whether a large 16-bit call on a GPU misses the fused kernels. Every NVIDIA card has one; AMD cards may not."""
+    return _needs_built_mask(call) or (bool(torch.version.hip) and _final_kernel(call) == SDPBackend.MATH)
+
+
 def _describe(call: Call) -> str:
     if is_small(call):
         return "PyTorch SDPA"
     if _needs_built_mask(call):
         return "PyTorch SDPA in chunks, each with a mask built for it"
-    kernel = _kernel(call)
-    if kernel == SDPBackend.MATH and call.q.shape[1] != call.k.shape[1]:
-        kernel = _kernel(replace(call, q=call.q[:, : call.k.shape[1]], mask=None))
-    return _DESCRIPTIONS.get(kernel, "PyTorch SDPA")
+    return _DESCRIPTIONS.get(_final_kernel(call), "PyTorch SDPA")
 
 
 PYTORCH = Backend("pytorch", lambda device: None, mixed_dtypes, _attend, _describe)

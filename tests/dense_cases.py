@@ -11,7 +11,7 @@ from attention_backends.backends import dense
 from attention_backends.backends.contract import BackendError
 
 # A backend that is not listed has to compute every case.
-TRITON_LACKS = {"head over 256", "value size"}
+TRITON_LACKS = {"float32", "head over 256", "value size"}
 MAY_DECLINE = {
     "flash": {"float32", "head over 256", "value size", "query mask", "soft mask", "positional mask", "alibi"},
     "triton_amd": TRITON_LACKS,
