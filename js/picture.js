@@ -1,0 +1,159 @@
+// The live picture on Sliding Tile Settings. The server parses the windows and places them; this only draws.
+
+import { api } from "../../scripts/api.js";
+import { addPanel, after, html, percent, widen } from "./dom.js";
+import { watchResults } from "./results.js";
+import { drawTileGrid } from "./tile_grid.js";
+
+const TYPING_PAUSE_MS = 80;
+const WATCHED_WIDGETS = ["windows", "tile", "dense_layers", "density"];
+
+async function askServer(fields) {
+  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(fields) };
+  const response = await api.fetchApi("/attention_backends/preview", options);
+  if (!response.ok) throw new Error(response.statusText);
+  return response.json();
+}
+
+const row = (left, right) => html("div", { class: "ab-row" }, left, right);
+const quiet = (text) => html("span", { class: "ab-quiet" }, text);
+const swatch = (kind, text) => [html("i", { class: `ab-swatch ab-${kind}` }), text];
+
+export class Picture {
+  run = null; // what the last run reported
+  shown = null; // the server's last answer that could be drawn
+  head = 0;
+  layer = 0; // an index into run.layers
+  focus = [0.5, 0.5, 0.5];
+  latestRequest = 0;
+
+  constructor(node) {
+    this.node = node;
+    this.drawing = html("div", { class: "ab-drawing" });
+    this.message = html("div", { class: "ab-mistake", role: "alert", hidden: "" });
+    this.footer = html("div", { class: "ab-row" });
+    // Made once: a slider that is replaced while it is dragged loses the pointer.
+    this.layerLabel = html("span");
+    this.slider = html("input", { type: "range", min: 0, "aria-label": "Layer" });
+    this.slider.oninput = () => {
+      this.layer = this.slider.valueAsNumber;
+      this.update();
+    };
+    this.layerRow = html("label", { class: "ab-row ab-layers", hidden: "" }, this.layerLabel, this.slider);
+    this.widget("windows").options.getMinHeight = () => 90;
+    addPanel(node, "picture", 290).append(this.drawing, this.layerRow, this.footer, this.message);
+    widen(node, 400);
+
+    const updateSoon = () => {
+      clearTimeout(this.timer);
+      this.timer = setTimeout(() => this.update(), TYPING_PAUSE_MS);
+    };
+    for (const name of WATCHED_WIDGETS) after(this.widget(name), "callback", updateSoon);
+    for (const hook of ["onAdded", "onConfigure", "onConnectionsChange"]) after(node, hook, updateSoon);
+    watchResults(node, (run) => {
+      this.run = run;
+      this.layer = Math.max(0, Math.min(this.layer, run.layers.length - 1));
+      updateSoon();
+    });
+  }
+
+  widget(name) {
+    return this.node.widgets.find((widget) => widget.name === name);
+  }
+
+  isLinked(name) {
+    return this.node.inputs.some((input) => input.name === name && input.link != null);
+  }
+
+  /** A widget's text. What arrives through a link is not known before the run. */
+  typed(name) {
+    return this.isLinked(name) ? undefined : String(this.widget(name).value);
+  }
+
+  async describe() {
+    const { run } = this;
+    const source = this.isLinked("strategy") ? "strategy" : this.isLinked("windows") ? "link" : null;
+    const model = { grid: run?.grid, heads: run?.heads };
+    const typed = await askServer({
+      ...model,
+      windows: source ? "dense" : this.typed("windows"),
+      tile: this.typed("tile"),
+      dense_layers: this.typed("dense_layers"),
+    });
+    if (!typed.grid || !(source || typed.auto)) return typed;
+
+    // These windows are known only from a run that got them the same way.
+    const origin = source ?? "auto";
+    const layer = (origin === "link" || origin === run?.source) && run?.layers[this.layer];
+    if (!layer) return { ...typed, heads: [], density: null, origin };
+    return { ...(await askServer({ ...model, windows: layer.windows, tile: run.tile })), origin, layer };
+  }
+
+  async update() {
+    const request = ++this.latestRequest;
+    const answer = await this.describe().catch((error) => ({ mistake: `No picture from the server: ${error.message}` }));
+    if (request !== this.latestRequest) return;
+    if (answer.grid) this.shown = answer;
+    this.drawing.classList.toggle("ab-stale", !answer.grid);
+    this.message.hidden = !answer.mistake;
+    this.message.textContent = answer.mistake ?? "";
+    if (answer.grid) this.draw();
+  }
+
+  draw() {
+    const { grid, tile, heads, density, layer } = this.shown;
+    this.head = Math.max(0, Math.min(this.head, heads.length - 1));
+    const head = heads[this.head];
+    this.drawing.replaceChildren(
+      head ? this.headline(head) : this.explanation(),
+      html("div", { class: "ab-stage" }, drawTileGrid(this.shown, head, this.focus)),
+      ...(heads.length > 1 ? [this.headBars(heads, density)] : []),
+    );
+
+    this.layerRow.hidden = !layer;
+    if (layer) {
+      Object.assign(this.slider, { max: this.run.layers.length - 1, value: this.layer });
+      this.slider.disabled = this.run.layers.length < 2;
+      this.layerLabel.textContent = `Layer ${layer.layer}, step ${layer.step}`;
+    }
+    this.footer.replaceChildren(
+      quiet(`${this.run ? "Last run" : "Example"}: grid ${grid.join("×")}, tile ${tile.join("×")}`),
+      head ? html("span", { class: "ab-quiet" }, swatch("query", "query"), swatch("window", "window")) : "",
+    );
+  }
+
+  headline(head) {
+    const verb = { auto: "auto chose ", strategy: "from the strategy " }[this.shown.origin] ?? "";
+    return row(
+      html("span", { class: "ab-head" }, `${head.label}: ${verb}`, html("b", {}, head.text)),
+      html("span", { class: "ab-density" }, "density ", html("b", {}, percent(head.density))),
+    );
+  }
+
+  explanation() {
+    const budget = this.isLinked("density") ? "" : `, at density ${percent(this.widget("density").value)}`;
+    const text = {
+      auto: `Windows are chosen while sampling${budget}.`,
+      strategy: "Windows come from the strategy.",
+      link: "Windows come through the link.",
+    }[this.shown.origin];
+    return html("div", { class: "ab-head" }, text, " ", quiet("Run to see them."));
+  }
+
+  /** One bar for each head, as tall as its density. A click draws that head. */
+  headBars(heads, density) {
+    const tallest = Math.max(...heads.map((head) => head.density));
+    const bars = heads.map((head, index) => {
+      const title = `${head.label}: ${head.text}, density ${percent(head.density)}`;
+      const onclick = () => {
+        this.head = index;
+        this.draw();
+        this.drawing.querySelector("[aria-pressed=true]").focus({ preventScroll: true });
+      };
+      const attributes = { type: "button", title, "aria-label": title, "aria-pressed": index === this.head, onclick };
+      return html("button", attributes, html("i", { style: `height: ${(100 * head.density) / tallest}%` }));
+    });
+    const mean = density === null ? "" : html("span", { class: "ab-mean" }, "mean ", html("b", {}, percent(density)));
+    return html("div", { class: "ab-row" }, quiet("Heads"), html("div", { class: "ab-heads" }, bars), mean);
+  }
+}

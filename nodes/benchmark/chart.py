@@ -1,0 +1,43 @@
+"""The benchmark's table as a bar chart, to save or share."""
+
+import torch
+from torch import Tensor
+
+from .table import Table
+
+WIDTH, MARGIN, ROW_HEIGHT = 1200, 40, 48
+BARS_LEFT, BARS_RIGHT, COLUMN_WIDTH = 220, 640, 130
+GROUND, INK, QUIET_INK = "#202124", "#f1f3f4", "#a8adb3"
+BAR_COLOURS = {"host": "#80868b", "dense": "#3b8ff3", "sparse": "#f5a524"}
+
+
+def draw_chart(table: Table) -> Tensor:
+    """An IMAGE: (1, height, width, 3) from 0 to 1."""
+    import numpy
+    from PIL import Image, ImageDraw
+
+    rows = table.timed_rows
+    slowest = max(row.seconds or 0 for row in rows)
+    top = 146
+    image = Image.new("RGB", (WIDTH, top + (len(rows) + 2) * ROW_HEIGHT), GROUND)
+    draw = ImageDraw.Draw(image)
+
+    def write(x: int, y: int, text: str, colour: str = INK, size: int = 22, anchor: str = "lm") -> None:
+        draw.text((x, y), text, colour, anchor=anchor, font_size=size)
+
+    def write_figures(y: int, figures: tuple[str, ...], colour: str) -> None:
+        for column, figure in enumerate(figures, 1):
+            write(BARS_RIGHT + column * COLUMN_WIDTH, y, figure, colour, anchor="rm")
+
+    write(MARGIN, 50, table.title, size=28)
+    write(MARGIN, 90, table.subtitle, QUIET_INK)
+    write_figures(top, table.columns, QUIET_INK)
+    for number, row in enumerate(rows, 1):
+        y = top + number * ROW_HEIGHT
+        length = max(4, (BARS_RIGHT - BARS_LEFT) * (row.seconds or 0) / slowest)
+        write(MARGIN, y, row.name)
+        draw.rounded_rectangle((BARS_LEFT, y - 13, BARS_LEFT + length, y + 13), 2, BAR_COLOURS[row.kind])
+        write_figures(y, row.figures, INK)
+    if not_run := [row.name for row in table.rows if not row.figures]:
+        write(MARGIN, image.height - MARGIN, f"Not run: {', '.join(not_run)}", QUIET_INK, 20)
+    return torch.from_numpy(numpy.array(image))[None] / 255

@@ -1,0 +1,98 @@
+"""Time, peak memory and error of one way to compute a call."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...backends.contract import Call
+from ...backends.dense import make_call
+from ...backends.sliding_tile.query_sample import sample_positions
+from .shape import AttentionShape
+
+TIMING_SECONDS = 1.0  # for each backend; a slower one is timed once
+MAX_ROUNDS = 9
+ROUND_SECONDS = 0.02  # quick calls are timed several at once, so that waiting for the device does not count
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    peak_bytes: int  # beyond q, k and v
+    error: float
+
+
+def made_up_call(shape: AttentionShape, device: torch.device) -> Call:
+    """Seeded noise in which near tokens resemble each other, as they do in a picture."""
+    generator = torch.Generator().manual_seed(0)
+    places = torch.cartesian_prod(*(torch.arange(size) / size for size in shape.grid_thw))
+    frequencies = 6 * torch.randn(3, shape.head_dim, generator=generator)
+    phases = 2 * torch.pi * torch.rand(shape.head_dim, generator=generator)
+    resemblance = (places @ frequencies + phases).cos()[:, None].to(device, shape.dtype)
+    size = (shape.batch, shape.tokens, shape.heads, shape.head_dim)
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v = (torch.randn(size, generator=generator, device=device, dtype=shape.dtype) for _ in range(3))
+    return make_call(q.add_(resemblance), k.add_(resemblance), v.add_(resemblance), layout="bshd")
+
+
+def measure(attend: Callable[[], Tensor], call: Call, on_call: Callable[[], None]) -> Measurement:
+    """`on_call` runs between calls and cancels by raising. The first call, which may compile, is not timed."""
+    device = call.q.device
+    output, peak_bytes = _with_peak_memory(attend, call)
+    error = _error(call, output)
+    del output
+
+    rounds: list[float] = []
+    deadline = time.perf_counter() + TIMING_SECONDS
+    while not rounds or (len(rounds) < MAX_ROUNDS and time.perf_counter() < deadline):
+        on_call()
+        calls = max(1, int(ROUND_SECONDS / rounds[-1])) if rounds else 1
+        start = time.perf_counter()
+        for _ in range(calls):
+            attend()
+        torch.get_device_module(device).synchronize()
+        rounds.append((time.perf_counter() - start) / calls)
+    return Measurement(statistics.median(rounds), peak_bytes, error)
+
+
+def _error(call: Call, output: Tensor) -> float:
+    """Against plain float32 arithmetic on a sample of queries: a backend as reference would find itself faultless."""
+    rows = sample_positions(call.q.shape[2], "benchmark", 0).to(output.device)
+    heads = zip(call.q[0, :, rows], call.k[0], call.v[0], strict=True)
+    exact = torch.stack([(q.float() @ k.float().T * call.scale).softmax(-1) @ v.float() for q, k, v in heads])
+    return float((output[0, :, rows] - exact).norm() / exact.norm())
+
+
+def _with_peak_memory(attend: Callable[[], Tensor], call: Call) -> tuple[Tensor, int]:
+    device = call.q.device
+    allocator = torch.get_device_module(device)
+    if not hasattr(allocator, "max_memory_allocated"):
+        with _TensorLedger(call) as ledger:
+            return attend(), ledger.peak_bytes
+    allocator.reset_peak_memory_stats(device)
+    before = allocator.memory_allocated(device)
+    return attend(), allocator.max_memory_allocated(device) - before
+
+
+class _TensorLedger(TorchFunctionMode):
+    """For devices that keep no statistics. It sees what operations return, but not the scratch space inside one."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.inputs = [x.untyped_storage() for x in (call.q, call.k, call.v)]
+        self.alive: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.peak_bytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        outputs = result if isinstance(result, (tuple, list)) else (result,)
+        self.alive.update(x.untyped_storage() for x in outputs if isinstance(x, Tensor))
+        held = sum(storage.nbytes() for storage in self.alive if storage not in self.inputs)
+        self.peak_bytes = max(self.peak_bytes, held)
+        return result
