@@ -7,6 +7,7 @@ import torch
 
 import reference
 from attention_backends.backends.contract import Call
+from attention_backends.backends.sliding_tile import block_softmax
 from attention_backends.backends.sliding_tile import window_errors as scoring
 from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout
 from attention_backends.backends.sliding_tile.query_sample import sample_positions
@@ -40,7 +41,7 @@ def mean_density(tiling, windows):
 
 def random_call(device, tokens, batch=1, heads=2, kv_heads=2, dtype=torch.float32, mask=None, spread=1.0):
     generator = torch.Generator().manual_seed(tokens)
-    shapes = ((heads, 16, spread), (kv_heads, 16, spread), (kv_heads, 8, 1))
+    shapes = ((heads, 16, spread), (kv_heads, 16, spread), (kv_heads, 16, 1))
     q, k, v = (std * torch.randn(batch, tokens, n, dim, generator=generator) for n, dim, std in shapes)
     q, k, v = (x.to(device, dtype).transpose(1, 2) for x in (q, k, v))
     return Call(q, k, v, scale=0.25, mask=None if mask is None else mask.to(device))
@@ -59,9 +60,14 @@ def scored_and_true_errors(call, tiling, summarize):
     return scoring.window_errors(call, tiling, sizes, summarize, 0).sqrt(), torch.stack(true, 1).sqrt().float()
 
 
-@pytest.fixture
-def products_in_16_bits(monkeypatch):
-    """What a GPU does, on any device."""
+@pytest.fixture(params=["in_pytorch", "in_triton"])
+def products_in_16_bits(request, monkeypatch, device, dtype):
+    """What a GPU does, with and without Triton, on any device."""
+    if request.param == "in_triton":
+        pytest.importorskip("triton")
+        if dtype == torch.float32 or (dtype == torch.bfloat16 and device.type == "cpu"):
+            pytest.skip("the kernel takes 16 bits, and the interpreter only float16")
+    monkeypatch.setattr(scoring, "fastest_method", lambda *_: getattr(block_softmax, request.param))
     monkeypatch.setattr(scoring, "_product_dtype", lambda q: q.dtype)
 
 
@@ -133,6 +139,16 @@ def test_scores_in_16_bits(device, dtype, trouble):
     torch.testing.assert_close(scored, true, atol=0.01, rtol=0.4 if trouble == "huge scores" else 0.02)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("summarize", [False, True])
+@pytest.mark.usefixtures("products_in_16_bits")
+def test_scores_in_16_bits_with_grouped_heads_and_a_soft_mask(device, dtype, summarize):
+    tiling = Tiling(TokenLayout((7, 9, 10), before=170), (5, 5, 6))
+    mask = torch.randn(1, 1, 1, tiling.layout.tokens, generator=torch.Generator().manual_seed(0))
+    call = random_call(device, tiling.layout.tokens, 1, 4, 2, dtype, mask.masked_fill(mask < -1, -math.inf))
+    torch.testing.assert_close(*scored_and_true_errors(call, tiling, summarize), atol=0.01, rtol=0.02)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.usefixtures("products_in_16_bits")
 def test_hidden_keys_do_not_sway_the_scores(device, dtype):
@@ -176,4 +192,5 @@ def test_memory_at_720p(device):
     held = torch.cuda.memory_allocated()
     windows = select_windows(Call(q, k, v, 128**-0.5), tiling, 0.25, True)
     assert torch.cuda.max_memory_allocated() - held < 350e6
+    assert block_softmax.fastest_method(Call(q, k, v, 1.0), 8, True) is block_softmax.in_triton
     assert 0.2 < mean_density(tiling, windows) <= 0.25

@@ -7,7 +7,6 @@ window, what its keys add over its summaries. One product with a table of zeros 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..contract import Call
+from .block_softmax import Blocks, BlockSoftmax, fastest_method, in_pytorch
 from .geometry import SUMMARY_TOKENS, Tiling, axis_visibility
 from .key_bias import key_bias
 from .query_sample import sample_positions, upload
@@ -23,15 +23,6 @@ HEADS_BYTES = 256 * 2**20  # for the heads that are scored together
 VISIBILITY_BYTES = 48 * 2**20  # for the table of the queries that are scored together
 _TINY = 1e-30
 _POOLING_SCALE = 1 / (2 * SUMMARY_TOKENS)  # a power of two that keeps a group's sum within fp16's range
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    """A batch item's keys in blocks of equal width: one for each tile, then as many as the global keys fill."""
-
-    tokens: Tensor  # (blocks * width,) positions in the model's sequence
-    bias: Tensor  # (blocks, width) the key mask; -inf on padding
-    pooling: Tensor | None  # (blocks, groups, width) each key's weight in its summary; None when far tiles are dropped
 
 
 @torch.no_grad()
@@ -44,25 +35,26 @@ def window_errors(call: Call, tiling: Tiling, sizes: Sequence[Sequence[int]], su
     sample = sample_positions(tiling.layout.video_tokens, "selection", seed)
     if (biases := key_bias(call)) is None:
         biases = torch.zeros(batch, tiling.layout.tokens, dtype=torch.float32, device=device)
+    block_softmax = fastest_method(call, membership.shape[1], summarize)
     totals = torch.zeros(heads, windows + 1, dtype=torch.float32, device=device)
     for positions in sample.split(max(1, VISIBILITY_BYTES // (4 * windows * blocks))):
         rows = upload(tiling.order[positions], device)
         visible = _visibility(tiling, sizes, positions, blocks, device)
-        head_bytes = _bytes_per_head(call, dtype, len(rows), membership.shape, windows)
+        head_bytes = _bytes_per_head(call, dtype, len(rows), membership.shape, windows, block_softmax is in_pytorch)
         for item, item_bias in enumerate(biases):
             bias = item_bias[tokens].masked_fill(~is_key, -math.inf)
             pooling = (membership * (bias.exp() * _POOLING_SCALE)[:, None]).to(dtype) if summarize else None
-            keys = _Blocks(tokens.flatten(), bias.to(dtype), pooling)
-            q, offsets = _sampled_queries(call, item, rows, item_bias, dtype)
+            keys = Blocks(tokens.flatten(), bias.to(dtype), pooling)
+            q = (call.q[item][:, rows].float() * call.scale).to(dtype)
             for q_heads, kv_heads in _head_chunks(call, max(1, HEADS_BYTES // head_bytes)):
                 k, v = call.k[item, kv_heads], call.v[item, kv_heads]
-                totals[q_heads] += _squared_errors(q[q_heads], offsets[q_heads], k, v, keys, visible)
+                totals[q_heads] += _squared_errors(_block_sums(block_softmax(q[q_heads], k, v, keys), keys), visible)
     return (totals[:, :-1] / totals[:, -1:].clamp_min(_TINY)).nan_to_num(1 / _TINY, 1 / _TINY)
 
 
-def _squared_errors(q: Tensor, offsets: Tensor, k: Tensor, v: Tensor, keys: _Blocks, visible: Tensor) -> Tensor:
+def _squared_errors(block_sums: tuple[Tensor, ...], visible: Tensor) -> Tensor:
     """(heads, windows + 1): each window's squared distance from the dense output, then that output's squared norm."""
-    sums, masses, summary_sum, summary_mass = _block_sums(q, offsets, k, v, keys)
+    sums, masses, summary_sum, summary_mass = block_sums
     outputs = torch.baddbmm(summary_sum.flatten(1)[:, None], visible, sums.flatten(2)).unflatten(2, sums.shape[2:])
     outputs /= torch.baddbmm(summary_mass[:, None], visible, masses).clamp_min_(_TINY)[..., None]
     dense = outputs[:, -1:].clone()
@@ -70,62 +62,34 @@ def _squared_errors(q: Tensor, offsets: Tensor, k: Tensor, v: Tensor, keys: _Blo
     return torch.cat([distances, torch.linalg.vector_norm(dense, dim=3)], 1).square().sum(0).T
 
 
-def _block_sums(q: Tensor, offsets: Tensor, k: Tensor, v: Tensor, keys: _Blocks) -> tuple[Tensor, ...]:
+def _block_sums(softmax: BlockSoftmax, keys: Blocks) -> tuple[Tensor, ...]:
     """The softmax's two sums, in float32.
 
     First what each block adds over its summaries: (queries, blocks, heads, dim) and (queries, blocks, heads).
     Then all summaries together: (queries, heads, dim) and (queries, heads).
     """
-    heads, queries, _ = q.shape
-    blocks, width = keys.bias.shape
-    weights, log_masses, summary_scores = _block_softmax(q, offsets, k, keys)
+    means, log_masses = softmax.means, softmax.log_masses
+    (queries, heads, blocks), dim = log_masses.shape, means.shape[2]
     masses = (log_masses - log_masses.amax(2, keepdim=True)).exp() * (keys.bias.amax(1) > -math.inf)
-    values = v.index_select(1, keys.tokens).to(q.dtype).view(heads * blocks, width, -1)
-    means = torch.bmm(weights.flatten(1, 2).transpose(0, 1), values)
-    del weights
     added = masses
-    summary_sum, summary_mass = masses.new_zeros(queries, heads, v.shape[2]), masses.new_zeros(queries, heads)
+    summary_sum, summary_mass = masses.new_zeros(queries, heads, dim), masses.new_zeros(queries, heads)
     if keys.pooling is not None:
+        assert softmax.pooled_scores is not None and softmax.pooled_values is not None
         counts = keys.pooling.sum(2, dtype=torch.float32)
         divisors = counts.clamp_min(_TINY)
         # Each summary's weight as a share of its tile's true weight. By Jensen's inequality, at most 1.
-        shares = (summary_scores / divisors + (counts / _POOLING_SCALE).log() - log_masses[..., None]).clamp_(max=0)
-        shares = shares.exp_()
-        pooled = torch.bmm(keys.pooling.repeat(heads, 1, 1), values).unflatten(0, (heads, blocks)) / divisors[..., None]
-        means.baddbmm_(shares.flatten(1, 2).transpose(0, 1).to(q.dtype), pooled.flatten(0, 1).to(q.dtype), alpha=-1)
+        logits = torch.addcdiv((counts / _POOLING_SCALE).log(), softmax.pooled_scores, divisors)
+        shares = logits.sub_(log_masses[..., None]).clamp_(max=0).exp_()
+        pooled = softmax.pooled_values / divisors[..., None]
+        factors = shares.flatten(1, 2).transpose(0, 1), pooled.flatten(0, 1)
+        means.baddbmm_(*(x.to(means.dtype) for x in factors), alpha=-1)
         summaries = shares * masses[..., None]
         summary_sum = torch.bmm(summaries.flatten(2).transpose(0, 1), pooled.flatten(1, 2)).transpose(0, 1)
-        summary_mass, added = summaries.sum((2, 3)), masses - summaries.sum(3)
-    del values
-    sums = masses.new_empty(queries, blocks, heads, v.shape[2])
+        summary_masses = summaries.sum(3)
+        summary_mass, added = summary_masses.sum(2), masses - summary_masses
+    sums = masses.new_empty(queries, blocks, heads, dim)
     torch.mul(means.unflatten(0, (heads, blocks)).permute(2, 1, 0, 3), masses.transpose(1, 2)[..., None], out=sums)
     return sums, added.transpose(1, 2), summary_sum, summary_mass
-
-
-def _block_softmax(q: Tensor, offsets: Tensor, k: Tensor, keys: _Blocks) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A softmax within each block, so that 16 bits hold the weights of faint blocks too.
-
-    Returns the weights (queries, heads, blocks, width), the log of each block's mass, and its pooled scores.
-    """
-    # Scores are gathered rather than keys, being fewer. A mean key's score is the mean of the scores.
-    scores = torch.baddbmm(offsets, q, k.to(q.dtype).mT).transpose(0, 1).index_select(2, keys.tokens)
-    scores = scores.contiguous().unflatten(2, keys.bias.shape)
-    if q.dtype == torch.float16:
-        scores.nan_to_num_()
-    pooled = None
-    if keys.pooling is not None:
-        pooled = torch.bmm(scores.flatten(0, 1).transpose(0, 1), keys.pooling.mT).transpose(0, 1)
-        pooled = pooled.contiguous().unflatten(0, scores.shape[:2])
-    weights = scores.add_(keys.bias).clamp_min_(torch.finfo(q.dtype).min).softmax(3)
-    return weights, scores.amax(3) - weights.amax(3).float().log(), pooled
-
-
-def _sampled_queries(call: Call, item: int, rows: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """Scaled queries, and for each an offset that moves its high scores near 0, where 16 bits are finest."""
-    q = (call.q[item][:, rows].float() * call.scale).to(dtype)
-    k = call.k[item][:, rows].float().repeat_interleave(len(q) // call.k.shape[1], 0)
-    peaks = (q.float() @ k.mT).masked_fill(bias[rows].exp() == 0, -math.inf).amax(2, keepdim=True)
-    return q, peaks.nan_to_num(neginf=0).neg().to(dtype).nan_to_num()
 
 
 def _visibility(
@@ -174,18 +138,18 @@ def _head_chunks(call: Call, at_once: int) -> Iterator[tuple[slice, slice]]:
             yield slice(first * sharing + member, (first + at_once) * sharing, sharing), slice(first, first + at_once)
 
 
-def _bytes_per_head(call: Call, dtype: torch.dtype, queries: int, table_shape: Sequence[int], windows: int) -> int:
+def _bytes_per_head(
+    call: Call, dtype: torch.dtype, queries: int, table_shape: Sequence[int], windows: int, stores_scores: bool
+) -> int:
     """The most that one head holds at any stage."""
     blocks, groups, width = table_shape
     dim = max(call.k.shape[3], call.v.shape[3])
     scores, values = queries * blocks * width * dtype.itemsize, blocks * width * dim * dtype.itemsize
     means, summaries = queries * blocks * dim, blocks * groups * (dim * 8 + queries * 16)
     converted = 0 if call.v.dtype == dtype else values
-    stages = (
-        2 * scores + converted,
-        scores + values + converted + means * dtype.itemsize,
-        means * (dtype.itemsize + 4) + queries * windows * dim * 4,
-    )
+    stages = [means * (dtype.itemsize + 4) + queries * windows * dim * 4]
+    if stores_scores:
+        stages += [2 * scores + converted, scores + values + converted + means * dtype.itemsize]
     return max(stages) + summaries
 
 
