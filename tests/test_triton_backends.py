@@ -1,0 +1,122 @@
+"""The dense Triton backends where the toolchain or the card is not what they hope for."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import dense_cases
+import reference
+from attention_backends.backends import dense, triton_flash
+from attention_backends.backends.contract import BackendError
+from attention_backends.backends.kernels import launch as launching
+from attention_backends.backends.kernels import support
+from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER
+from attention_backends.backends.table import BACKENDS
+from dense_cases import Case
+
+GPU = torch.device("cuda", 0)  # only named, never used
+OURS, OTHER = ("triton_amd", "triton_nvidia") if torch.version.hip else ("triton_nvidia", "triton_amd")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_verdicts(monkeypatch):
+    monkeypatch.setattr(launching, "_too_large", set())
+    support.triton_unavailable.cache_clear()
+    yield
+    support.triton_unavailable.cache_clear()
+
+
+def test_a_missing_triton_gets_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "not installed" in (reason := BACKENDS[OURS].unavailable(GPU))
+    assert support.install_command() in reason
+
+
+def test_a_broken_triton_is_not_called_missing(monkeypatch, tmp_path):
+    monkeypatch.delitem(sys.modules, "triton", raising=False)
+    (tmp_path / "triton.py").write_text("raise OSError('DLL load failed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    reason = BACKENDS[OURS].unavailable(GPU)
+    assert "installed but broken" in reason and "DLL load failed" in reason and torch.__version__ in reason
+
+
+def test_an_old_triton_switches_off_only_its_own_backends(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.2.0"))
+    oldest = ".".join(map(str, support.OLDEST_TRITON))
+    assert f"Triton {oldest} or later, and this is 3.2.0" in BACKENDS[OURS].unavailable(GPU)
+    for backend in ("auto", "pytorch", "neuron_bmm"):
+        dense_cases.check(Case(), backend, torch.device("cpu"), may_decline=set())
+
+
+def test_a_portable_python_is_found_out_by_one_launch(monkeypatch):
+    pytest.importorskip("triton")
+    launches = []
+
+    def fail_to_build_the_launcher(device):
+        launches.append(device)
+        raise subprocess.CalledProcessError(1, "tcc.exe")
+
+    monkeypatch.setattr(support, "on_device", fail_to_build_the_launcher)
+    monkeypatch.setattr(support, "sys", SimpleNamespace(**vars(sys) | {"platform": "win32"}))
+    reason = BACKENDS[OURS].unavailable(GPU)
+    assert "first launch failed (CalledProcessError" in reason and "'include' and 'libs'" in reason
+    assert (BACKENDS[OURS].unavailable(GPU), len(launches)) == (reason, 1)
+
+
+def test_the_other_vendors_backend_names_the_right_one():
+    assert f"Choose {OURS}" in BACKENDS[OTHER].unavailable(GPU)
+
+
+@pytest.fixture
+def card_that_fits(device, monkeypatch):
+    """Gives a card on which only some launch settings fit, and returns the list of those that get tried."""
+    triton = pytest.importorskip("triton")
+    dense_cases.check(Case(), OURS, device, may_decline=set())  # the trial launch, which is remembered
+    attend_with, tried = triton_flash.attend_with, []
+
+    def limit_to(fitting):
+        def attend_if_it_fits(call, sequences, launch):
+            tried.append(launch)
+            if launch not in fitting:
+                raise triton.OutOfResources(65_544, 65_536, "shared memory")
+            return attend_with(call, sequences, launch)
+
+        monkeypatch.setattr(triton_flash, "attend_with", attend_if_it_fits)
+        return tried
+
+    return limit_to
+
+
+def test_smaller_blocks_follow_those_that_do_not_fit_and_are_remembered(device, card_that_fits):
+    tried = card_that_fits(SMALLER[-1:])
+    dense_cases.check(Case(), OURS, device, may_decline=set())
+    assert len(tried) > 1
+    tried.clear()
+    dense_cases.check(Case(queries=20), OURS, device, may_decline=set())
+    assert tried == [SMALLER[-1]]
+
+
+def test_a_card_on_which_nothing_fits_is_told_so(device, card_that_fits):
+    card_that_fits(())
+    with pytest.raises(BackendError, match=r"more shared memory.*Choose"):
+        dense.attention(*Case().arguments(device)[:3], backend=OURS)
+
+
+BLOCKS = dict.fromkeys(
+    (launch, dim) for row in ARCHITECTURES for dim in (64, 128, 256) for launch in row.dense_launches_for(dim)
+)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("launch", "dim"), BLOCKS, ids=str)
+def test_every_architectures_blocks(device, launch, dim):
+    triton = pytest.importorskip("triton")
+    q, k, v, options = Case(queries=300, keys=333, dim=dim, dtype=torch.bfloat16, mask_axes="b11k").arguments(device)
+    try:
+        got = triton_flash.attend_with(dense.make_call(q, k, v, **options), None, launch)
+    except triton.OutOfResources:
+        pytest.skip("does not fit this card")
+    dense_cases.assert_close(got, reference.attention(q, k, v, **options), q.dtype)
