@@ -17,16 +17,19 @@ def venv_program(folder: Path, name: str) -> Path:
 
 
 def own_python() -> Path:
-    """The interpreter of `.venv`, with `requirements-dev.txt` installed."""
-    python = venv_program(VENV, "python")
-    requirements = ROOT / "requirements-dev.txt"
+    return python_with(VENV, ROOT / "requirements-dev.txt")
+
+
+def python_with(folder: Path, requirements: Path) -> Path:
+    """The interpreter of a virtual environment in `folder`, with `requirements` installed."""
+    python = venv_program(folder, "python")
 
     def install() -> None:
-        if not venv_program(VENV, "pip").exists():
-            venv.create(VENV, with_pip=True)
+        if not venv_program(folder, "pip").exists():
+            venv.create(folder, with_pip=True)
         _pip(python, "install", "-r", requirements)
 
-    _install_once(VENV, requirements.read_text(encoding="utf-8"), install)
+    _install_once(folder, requirements.read_text(encoding="utf-8"), install)
     return python
 
 
