@@ -1,6 +1,5 @@
 """These tests run inside a real ComfyUI, named by COMFYUI_PATH, under its own interpreter."""
 
-import logging
 import os
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import comfy_server
-import tiny_models
+import random_models
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,7 +15,7 @@ def comfyui():
     if "COMFYUI_PATH" not in os.environ:
         pytest.skip("needs ComfyUI")
     root = Path(os.environ["COMFYUI_PATH"])
-    tiny_models.start_host(root)
+    random_models.start_host(root)
     return root
 
 
@@ -28,12 +27,5 @@ def server(comfyui, tmp_path_factory):
 
 @pytest.fixture
 def reports():
-    """Every report made in this process during the test, as the frontend would receive it."""
-    received = []
-    handler = logging.Handler()
-    handler.emit = lambda record: received.append(record.report) if hasattr(record, "report") else None
-    logger = logging.getLogger("attention_backends")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    yield received
-    logger.removeHandler(handler)
+    with random_models.collected_reports() as collected:
+        yield collected

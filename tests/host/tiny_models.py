@@ -5,29 +5,15 @@
 
 import dataclasses
 import math
-import sys
 import types
-import zlib
 
 import torch
+
+from random_models import NotInThisHost, build, randn, wan_config
 
 SIZE = (5, 14, 18)
 UNPATCHED_SIZE = (5, 7, 9)  # for models with one token for each latent cell
 TEXT = 20
-
-
-def start_host(root):
-    """Make `comfy` importable. Without a GPU it has to be told so before its first import."""
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, str(root))
-    from comfy.cli_args import args
-
-    args.cpu = not torch.cuda.is_available()
-    args.use_pytorch_cross_attention = True
-
-
-class NotInThisHost(Exception):
-    """This ComfyUI is older than the model."""
 
 
 @dataclasses.dataclass
@@ -63,43 +49,6 @@ class Tiny:
         return torch.cat([x.flatten() for x in result.unbind()]) if result.is_nested else result
 
 
-def randn(name, *shape, device="cpu"):
-    return torch.randn(shape, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode())), device=device)
-
-
-def randomize(module):
-    """Unit-gain weights, norm scales near 1 and open gates, so that attention shows in the result."""
-    for name, weight in module.state_dict().items():
-        if not weight.is_floating_point():
-            continue
-        noise = randn(name, *weight.shape, device=weight.device)
-        if name.endswith("inv_freq"):
-            weight.copy_(10000.0 ** -(torch.arange(weight.numel()) / weight.numel()))
-        elif name.endswith(("modulation", "scale_shift_table")):
-            weight.copy_(0.5 * noise)
-        elif name.endswith("bias"):
-            weight.copy_(0.02 * noise)
-        else:
-            weight.copy_(1 + 0.1 * noise if weight.ndim <= 1 else noise / math.sqrt(weight[0].numel()))
-
-
-def build(kind, config, dtype=torch.float32):
-    import comfy.model_management
-    import comfy.model_patcher
-    import comfy.supported_models
-
-    if not hasattr(comfy.supported_models, kind):
-        raise NotInThisHost(kind)
-    model_config = getattr(comfy.supported_models, kind)(config)
-    model_config.unet_config.update(config)
-    model_config.set_inference_dtype(dtype, None)
-    device = comfy.model_management.get_torch_device()
-    model = model_config.get_model({}, "", device=device)
-    with torch.no_grad():
-        randomize(model.diffusion_model)
-    return comfy.model_patcher.ModelPatcher(model, load_device=device, offload_device=torch.device("cpu"))
-
-
 def prompts(width, text=TEXT, pooled=0, **extra):
     """What a text encoder would return for a positive and a negative prompt."""
     return [
@@ -131,8 +80,7 @@ def with_audio(video_shape, audio_shape):
 
 
 def wan(size=SIZE, kind="WAN21_T2V", conds=None, heads=2, channels=16, text=TEXT, dtype=torch.float32, **config):
-    config = {"image_model": "wan2.1", "model_type": "t2v", "dim": 128 * heads, "num_heads": heads} | config
-    model = build(kind, {"ffn_dim": 256, "num_layers": 2, "in_dim": channels, "out_dim": channels} | config, dtype)
+    model = build(kind, wan_config(heads, **{"in_dim": channels, "out_dim": channels} | config), dtype)
     return Tiny(model, *prompts(4096, text, **conds or {}), torch.zeros(1, channels, *size), halved(size), heads=heads)
 
 
@@ -201,7 +149,7 @@ def wan_dancer(size=SIZE):
     return wan(size, "WAN22_WanDancer", model_type="wandancer", in_dim=36)
 
 
-def hunyuan_model(kind, **changes):
+def hunyuan_model(kind, dtype=torch.float32, **changes):
     from comfy.ldm.hunyuan_video.model import HunyuanVideoParams
 
     config = {"in_channels": 16, "out_channels": 16, "patch_size": [1, 2, 2], "vec_in_dim": 768, "theta": 256}
@@ -209,11 +157,11 @@ def hunyuan_model(kind, **changes):
     config |= {"depth": 1, "depth_single_blocks": 1, "qkv_bias": True, "guidance_embed": True, "byt5": False}
     config |= {"meanflow": False, "meanflow_sum": False, "use_cond_type_embedding": False, "vision_in_dim": None}
     known = {field.name for field in dataclasses.fields(HunyuanVideoParams)}
-    return build(kind, {"image_model": "hunyuan_video"} | {name: (config | changes)[name] for name in known})
+    return build(kind, {"image_model": "hunyuan_video"} | {name: (config | changes)[name] for name in known}, dtype)
 
 
-def hunyuan(size=SIZE, text=TEXT, **conds):
-    model = hunyuan_model("HunyuanVideo")
+def hunyuan(size=SIZE, text=TEXT, dtype=torch.float32, **conds):
+    model = hunyuan_model("HunyuanVideo", dtype)
     tiny = Tiny(model, *prompts(4096, text, 768, **conds), torch.zeros(1, 16, *size), halved(size))
     tiny.cfg = 1.0 if conds else 2.0
     tiny.before = frame_tokens(size) if "ref_latent" in conds else 0
@@ -222,8 +170,8 @@ def hunyuan(size=SIZE, text=TEXT, **conds):
     return dataclasses.replace(tiny, text_start=0, before=text + tiny.before)
 
 
-def hunyuan_padded(size=SIZE):
-    return hunyuan(size, attention_mask=padding_mask())
+def hunyuan_padded(size=SIZE, dtype=torch.float32):
+    return hunyuan(size, dtype=dtype, attention_mask=padding_mask())
 
 
 def hunyuan_reference(size=SIZE):

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 HOST_TESTS = Path(__file__).resolve().parents[1]
-sys.path += [str(HOST_TESTS), str(HOST_TESTS.parent)]
+sys.path += [str(HOST_TESTS), str(HOST_TESTS.parent), str(HOST_TESTS.parents[1] / "scripts")]
 
 import tiny_models  # noqa: E402
 

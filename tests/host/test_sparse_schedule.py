@@ -1,0 +1,213 @@
+"""Which steps are sparse, and with which windows: the sigma range, auto windows and strategy files."""
+
+import dataclasses
+import itertools
+import json
+import re
+
+import pytest
+import torch
+
+import reference
+from attention_backends import NODE_CLASS_MAPPINGS
+from attention_backends.backends.sliding_tile.windows import parse_windows
+from attention_backends.nodes import sparse_route
+from attention_backends.nodes.strategy import FOLDER
+from patching import assert_differs, assert_same, build, head_windows, patch, sliding, twin, with_override
+
+
+def shifted(model, shift):
+    from comfy_extras.nodes_model_advanced import ModelSamplingSD3
+
+    return ModelSamplingSD3().patch(model, shift)[0]
+
+
+def sparse_in_steps(tiny, steps, model=None):
+    """The twin of an Euler run on two layers. Steps count from 1."""
+    return twin(tiny, model, windows_at=lambda call, _: head_windows(tiny) if call // 2 + 1 in steps else None)
+
+
+@pytest.mark.parametrize(("start", "end", "steps"), [(0.2, 1.0, {2, 3, 4, 5}), (0.4, 0.8, {3, 4}), (0.0, 0.01, {1})])
+@pytest.mark.parametrize("shift", [1.0, 5.0, 12.0])
+def test_bounds_that_fall_on_steps_with_a_shift_set_after_the_node(start, end, steps, shift, reports):
+    tiny = build("wan_t2v", size=(3, 8, 10))
+    got = tiny.sample(shifted(sliding(tiny, start_percent=start, end_percent=end), shift), steps=5)
+    assert_same(got, tiny.sample(sparse_in_steps(tiny, steps, shifted(tiny.model, shift)), steps=5))
+    assert f"Sparse steps: {len(steps)} of 5, from {min(steps)} to {max(steps)}" in reports[0]["text"]
+
+
+@pytest.mark.parametrize("second_model", [False, True], ids=["one model", "two experts"])
+def test_two_chained_samplers_share_one_schedule(second_model, reports):
+    """Only the first step of the first, and the last step of the second, are dense."""
+    first = build("wan_t2v")
+    second = build("wan_t2v", ffn_dim=128) if second_model else dataclasses.replace(first)
+
+    def chained(first_model, second_model):
+        second.latent = first.sample(first_model, steps=4, last_step=2)
+        return second.sample(second_model, steps=4, start_step=2, noise=torch.zeros_like(second.latent))
+
+    patched = sliding(first, start_percent=0.25, end_percent=0.75)
+    got = chained(patched, sliding(second, start_percent=0.25, end_percent=0.75) if second_model else patched)
+    assert_same(got, chained(sparse_in_steps(first, {2}), sparse_in_steps(second, {1})))
+    assert [report["notices"] for report in reports] == [[], []]
+
+
+@pytest.mark.parametrize("sampler", ["heun", "dpm_2", "dpmpp_sde", "uni_pc"])
+def test_samplers_that_evaluate_between_steps(sampler):
+    tiny = build("wan_t2v", size=(3, 8, 10))
+    start = tiny.model.get_model_object("model_sampling").percent_to_sigma(0.3)
+    want = twin(tiny, windows_at=lambda _, sigma: head_windows(tiny) if sigma <= start else None)
+    got = tiny.sample(sliding(tiny, start_percent=0.3), steps=4, sampler=sampler)
+    assert_same(got, tiny.sample(want, steps=4, sampler=sampler))
+
+
+@pytest.fixture
+def selections(monkeypatch):
+    """The windows of each selection, in order."""
+    chosen, select = [], sparse_route.select_windows
+    monkeypatch.setattr(sparse_route, "select_windows", lambda *args: chosen.append(select(*args)) or chosen[-1])
+    return chosen
+
+
+def test_auto_windows_are_chosen_again_and_used_until_then(selections, reports):
+    tiny = build("wan_t2v")
+    tiny.cfg = 1.0
+    got = tiny.sample(sliding(tiny, windows="auto", far_tiles="summarize", density=0.3), steps=7)
+    assert len(selections) == 4  # two layers, at steps 1 and 6
+    want = twin(tiny, summarize=True, windows_at=lambda call, _: selections[call % 2 + 2 * (call >= 10)])
+    assert_same(got, tiny.sample(want, steps=7))
+    picture = reports[0]["sliding_tile"]
+    assert 0.15 < picture["density"] <= 0.3
+    assert [(entry["layer"], entry["step"]) for entry in picture["layers"]] == [(0, 6), (1, 6)]
+
+
+def test_vace_blocks_take_their_main_blocks_windows(selections):
+    tiny = build("wan_vace")
+    tiny.cfg = 1.0
+    got = tiny.sample(sliding(tiny, windows="auto"))
+    assert len(selections) == 2
+    assert_same(got, tiny.sample(twin(tiny, windows_at=lambda call, _: selections[call % 3 // 2])))
+
+
+def test_auto_repeats_whatever_ran_before():
+    tiny = build("wan_t2v")
+    model = sliding(tiny, windows="auto", far_tiles="summarize")
+    first = tiny.sample(model)
+    tiny.sample(model, seed=1, steps=3)
+    build("wan_t2v", size=(4, 12, 12)).sample(model)
+    torch.manual_seed(7)
+    assert torch.equal(tiny.sample(model), first)
+
+
+def test_auto_does_not_depend_on_how_prompts_are_batched(selections, monkeypatch):
+    """ComfyUI batches them only when there is memory to spare."""
+    tiny = build("hunyuan")
+    batched = tiny.sample(sliding(tiny, windows="auto"))
+    assert len(selections) == 4
+    assert selections[0] != selections[1] or selections[2] != selections[3]
+    monkeypatch.setattr("comfy.samplers.can_concat_cond", lambda first, second: first is second)
+    assert_same(tiny.sample(sliding(tiny, windows="auto")), batched)
+
+
+def test_the_defaults_need_no_settings_node(reports):
+    tiny = build("wan_t2v", size=(9, 60, 64), heads=1, dim=32, ffn_dim=32, num_layers=1)
+    tiny.sample(patch(tiny.model, "sliding_tile"), steps=2)
+    picture = reports[0]["sliding_tile"]
+    assert (picture["source"], picture["settings_node"], picture["grid"]) == ("auto", None, (9, 30, 32))
+    assert picture["density"] <= 0.25
+    assert "Sparse steps: 1 of 2" in reports[0]["text"]
+    assert "far tiles summarized" in reports[0]["text"]
+
+
+def test_the_reported_windows_can_be_typed_back(reports):
+    tiny = build("wan_t2v", num_layers=1)
+    tiny.cfg = 1.0
+    chosen = tiny.sample(sliding(tiny, windows="auto"))
+    tile, windows = re.search(r"of layer 0 at step 1, tile (\S+): (.*)", reports[0]["text"]).groups()
+    assert not parse_windows(windows).is_auto
+    assert torch.equal(tiny.sample(sliding(tiny, windows=windows, tile=tile)), chosen)
+
+
+def test_the_sampled_error_is_near_the_true_one(reports):
+    tiny = build("wan_t2v", num_layers=1)
+    errors = []
+
+    def measure(func, q, k, v, heads, **keywords):
+        if k.shape[1] == tiny.tokens:
+            split = [x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v)]
+            sparse = reference.sliding_tiles(*split, tiny.grid, (2, 2, 2), [(3, 3, 3)] * heads)
+            errors.append(reference.relative_error(sparse, reference.attention(*split)))
+        return func(q, k, v, heads, **keywords)
+
+    tiny.sample(with_override(tiny.model, measure), steps=1)
+    tiny.sample(sliding(tiny, windows="3,3,3"), steps=1)
+    assert reports[0]["sliding_tile"]["error"] == pytest.approx(errors[0], rel=0.2)
+    assert re.search(r"Sampled error: mean \d\.\d+, worst \d\.\d+ \(layer 0\)", reports[0]["text"])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "allowed"),
+    [({}, True), ({"low_precision_attention": False}, False), ({"attn_precision": torch.float32}, False)],
+)
+def test_qk_8bit_yields_to_the_hosts_precision_marks(keywords, allowed, monkeypatch, reports):
+    import comfy.ldm.wan.model as wan
+
+    tiny, seen = build("wan_t2v"), set()
+    choose, attention = sparse_route.executors.choose, wan.optimized_attention
+    monkeypatch.setattr(sparse_route.executors, "choose", lambda call: seen.add(call.qk_8bit) or choose(call))
+    monkeypatch.setattr(wan, "optimized_attention", lambda *args, **given: attention(*args, **given, **keywords))
+    tiny.sample(sliding(tiny, qk_8bit=True), steps=1)
+    assert seen == {allowed}
+    assert ("needing full precision" in reports[0]["text"]) != allowed
+
+
+ROWS = [(3, 4, 5), (1, 1, 1), (1, 3, 3), (3, 1, 1), (1, 4, 1)]  # the first is the whole canvas
+
+
+def row_window(row, layer, head):
+    return ROWS[0] if row == 0 else ROWS[1 + (row + layer + 2 * head) % 4]
+
+
+@pytest.fixture
+def load_strategy(tmp_path, monkeypatch):
+    import folder_paths
+
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, FOLDER, ([str(tmp_path)], set()))
+
+    def load(steps, layers=2, heads=2):
+        cells = itertools.product(range(steps), range(layers), range(heads))
+        (tmp_path / "made.json").write_text(json.dumps({"_".join(map(str, at)): row_window(*at) for at in cells}))
+        return NODE_CLASS_MAPPINGS["SlidingTileStrategy"]().load("made.json")[0]
+
+    return load
+
+
+@pytest.mark.parametrize("name", ["wan_t2v", "hunyuan", "cosmos_predict2", "mochi"])
+def test_a_strategy_is_mapped_by_progress(name, load_strategy, reports):
+    tiny = build(name)
+    got = tiny.sample(sliding(tiny, strategy=load_strategy(50), windows="1,1,1"), steps=5)
+
+    def windows_at(call, _):
+        return [row_window(call // 2 * 10, call % 2, head) for head in range(2)]
+
+    assert_same(got, tiny.sample(twin(tiny, windows_at=windows_at), steps=5))
+    assert_differs(got, tiny.sample(steps=5))
+    assert "50 steps were mapped by progress; rows used: 0, 10, 20, 30, 40" in reports[0]["text"]
+
+
+def test_a_strategy_on_its_own_steps_and_another_canvas(load_strategy, reports):
+    tiny = build("wan_t2v", size=(5, 22, 18))  # 6 tiles high, where the file's 4 meant the whole axis
+
+    def windows_at(call, _):
+        windows = [row_window(call // 2, call % 2, head) for head in range(2)]
+        return [(t, 99 if h == 4 else h, w) for t, h, w in windows]
+
+    got = tiny.sample(sliding(tiny, strategy=load_strategy(4)), steps=4)
+    assert_same(got, tiny.sample(twin(tiny, windows_at=windows_at), steps=4))
+    assert "its 3x4x5 tiles were mapped to 3x6x5" in reports[0]["text"]
+    assert "by progress" not in reports[0]["text"]
+
+
+def test_a_strategy_for_another_model_is_refused_without_strict(load_strategy):
+    with pytest.raises(ValueError, match="for 60 layers of 24 heads, and this Wan has 2 layers of 2 heads"):
+        sliding(build("wan_t2v"), strict=False, strategy=load_strategy(2, 60, 24))
