@@ -20,6 +20,7 @@ def test_auto(text):
         *("3,5,7", "3x5x7", "3X5X7", "3 5 7", "3\t5\t7", "3 \u00d7 5 \u00d7 7", "3, 5, 7,", "3,5,7;", "(3, 5, 7)"),
         *("\ufeff\r\n3,5,7 # all; 1,1,1\r\n\r\n", "\uff13\uff0c\uff15\uff0c\uff17", "3\u00a05\u00a07", "REST: 3,5,7"),
         *("[\n 3,\n 5,\n 7\n]", "[(3,5,7)]", (3, 5, 7), [3, 5, 7]),
+        *("3.0, 5.0, 7.00", '"3","5","7"', "`3,5,7`", "```\n3,5,7\n```", "```3,5,7```", "// mine\n3,5,7 // all"),
     ],
 )
 def test_one_window_for_every_head(windows):
@@ -36,6 +37,10 @@ def test_one_window_for_every_head(windows):
         "(3,3,3) (1,6,10) (5,1,1)",
         '["3x3x3", "1x6x10", "5x1x1"]',
         json.dumps(THREE_HEADS),
+        json.dumps([list(map(str, window)) for window in THREE_HEADS]),
+        f"```json\r\n{json.dumps(THREE_HEADS)}\r\n```",
+        json.dumps({"0": (3, 3, 3), "1-1": (1, 6, 10), "rest": (5, 1, 1)}, indent=2),
+        "{0: (3, 3, 3), 1: (1, 6, 10), 2: (5, 1, 1)}",
         json.dumps(THREE_HEADS, indent=4),
         "2: 5,1,1; 0: 3,3,3\n1 : (1, 6, 10)",
         "0: (3,3,3), 1: (1,6,10), 2: (5,1,1)",
@@ -64,6 +69,7 @@ def test_whole_axes_and_head_ranges():
         *[(bad, "line 1.*not a window") for bad in ("3,,3,3", "3*3*3", "3,3,3, 1,1,1", "0:", "<b>3</b>", "9" * 5000)],
         ("3,3,3\n\n# note\r\n3,three,3", "line 4.*'3,three,3'"),
         ("[\n[3,\n3,\n3],\n[1,\n1]\n]", "line 5"),
+        ("1;3;5", "commas between sizes"),
         ("3,3,3\nauto", "line 2.*auto alone"),
         ("0-3: 3,3,3\n3: 1,1,1", "line 2.*head 3 already"),
         ("0: 3,3,3\n1,1,1", "line 2.*head numbers"),
@@ -104,7 +110,7 @@ def test_wrong_number_of_heads(windows, message):
 
 def test_any_text_is_read_or_refused():
     rng = random.Random(0)
-    pieces = [*"013,,, x*;:-\n#()[]", "rest", "dense", "auto", "3,3,3", "\u00b2", "\u0663"]
+    pieces = [*"013,,, x*;:-\n#()[]{}/.'", "rest", "dense", "auto", "3,3,3", "\u00b2", "\u0663"]
     for _ in range(3000):
         text = "".join(rng.choices(pieces, k=rng.randint(1, 8)))
         for parse in (parse_windows, parse_tile, parse_layers):

@@ -60,7 +60,8 @@ def _read_pairs(path: Path) -> tuple[tuple[str, object], ...]:
         raise ValueError(f"it cannot be read ({error.strerror}). Put it back, or pick another file.") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(
-            f"it is cut short or is not JSON ({error}). Download it again, as the raw file and not as a web page."
+            f"it is cut short or is not JSON ({error}). Download it again, as the raw file and not as a web page. "
+            "If you edited it, take out comments and trailing commas."
         ) from None
     if not isinstance(pairs, tuple) or not pairs:
         raise ValueError(f"it holds no entries. {_FORMAT}")

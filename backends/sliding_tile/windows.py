@@ -18,12 +18,15 @@ MAX_SIZE = 1024  # of a window in tiles, or of a tile in tokens, on one axis
 _PUNCTUATION = {
     **dict.fromkeys(map(ord, "\u00d7\u2715\u2716"), "x"),
     **dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-"),
-    **dict.fromkeys(map(ord, "\"'`\u2018\u2019\u201c\u201d"), ";"),  # quotes enclose a window
+    **dict.fromkeys(map(ord, "'`\u2018\u2019\u201c\u201d"), '"'),
     **dict.fromkeys(map(ord, "\ufeff\u200b"), ""),
     ord("\u3001"): ",",
-    ord("["): "(",
-    ord("]"): ")",
+    **dict.fromkeys(map(ord, "[{"), "("),
+    **dict.fromkeys(map(ord, "]}"), ")"),
 }
+_COMMENT = re.compile(r'(#|//).*|^\s*"""(json|python|text|csv)?\s*$')  # or the fence of a Markdown code block
+_QUOTED_WORD = re.compile(r'"([0-9]+(?:-[0-9]+)?|[*]|rest)"')
+_SIZE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 # Up to three sizes in brackets, on any number of lines and perhaps after "heads:"; or else text up to a separator.
 _ENTRY = re.compile(r"(?:[^;\n():]*: ?)?\(\s*[^\s,;():]+(?:[\s,]+[^\s,;():]+){0,2}[\s,]*\)|[^;\n()]+")
@@ -132,7 +135,8 @@ def _lines(text: str, name: str) -> list[str]:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{name}: the text has {len(text):,} characters. Type at most {MAX_CHARACTERS:,}.")
     plain = unicodedata.normalize("NFKC", text).translate(_PUNCTUATION).lower()
-    return [" ".join(line.partition("#")[0].split()) for line in plain.splitlines()]
+    lines = (_QUOTED_WORD.sub(r"\1", _COMMENT.sub("", line)) for line in plain.splitlines())
+    return [" ".join(line.replace('"', ";").split()) for line in lines]  # the other quotes enclose a window
 
 
 def _entries(text: str) -> Iterator[tuple[str, str]]:
@@ -173,16 +177,20 @@ def _window(text: str, where: str) -> Thw:
     if window is None:
         raise ValueError(
             f"{where}: {_quote(text)} is not a window. {_THREE_SIZES}, each from 1 to {MAX_SIZE} tiles or * for "
-            "the whole axis, such as 3,3,3 or 1,*,*. Put ; or a new line between windows."
+            "the whole axis, such as 3,3,3 or 1,*,*. Put commas between sizes, and ; or a new line between windows."
         )
     return window
 
 
 def _typed_triple(text: str) -> Thw | None:
-    words = re.split(r" ?[,x] ?| ", text.strip(" ,()"))
-    if not all(word == "*" or (re.fullmatch("[0-9]{1,9}", word) and int(word) <= MAX_SIZE) for word in words):
-        return None
-    return _integer_triple([WHOLE_AXIS if word == "*" else int(word) for word in words])
+    return _integer_triple([_typed_size(word) for word in re.split(r" ?[,x] ?| ", text.strip(" ,()"))])
+
+
+def _typed_size(word: str) -> int | None:
+    if word == "*":
+        return WHOLE_AXIS
+    match = _SIZE.fullmatch(word)
+    return int(match[1]) if match and int(match[1]) <= MAX_SIZE else None
 
 
 def _integer_triple(sizes: Sequence) -> Thw | None:
