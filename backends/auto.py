@@ -36,3 +36,16 @@ def choose(call: Call) -> Backend:
     if flash.beats_sdpa(call) and flash.FLASH.declines(call) is None:
         return flash.FLASH
     return PYTORCH if call.q.is_cuda and not goes_in_chunks(call) else first_fused(call)
+
+
+def _passed_over(call: Call) -> list[str]:
+    if not call.q.is_cuda or not goes_in_chunks(call):
+        return flash.why_not_faster(call)
+    device = call.q.device
+    return [reason for x in _fused_backends(device) if (reason := x.unavailable(device) or x.declines(call))]
+
+
+def describe(chosen: Backend, call: Call) -> str:
+    """What computes a call that `choose` gave to `chosen`, and what kept a faster backend from it."""
+    reasons = _passed_over(call) if chosen is PYTORCH and not is_small(call) else []
+    return ". ".join([chosen.describe(call), *(reason.rstrip(".") for reason in reasons)])

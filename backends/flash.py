@@ -1,5 +1,6 @@
 """FlashAttention 4, 3 or 2, or else the flash kernel that comes with PyTorch."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -143,17 +144,27 @@ def _describe(call: Call) -> str:
     return flash_kernels.status(_variant(call))
 
 
-def beats_sdpa(call: Call) -> bool:
+def _trials_to_beat_sdpa(call: Call) -> Iterator[Kernel | str]:
     """FlashAttention 4 and 3 pass cuDNN on long sequences of wide heads, on the data-centre GPUs they are made for."""
     gpu = flash_kernels.gpu_of(call.q.device)
     if gpu is None or gpu.rocm or not 9 <= gpu.capability[0] <= 11:
-        return False
+        return
     if call.q.shape[3] != 128 or min(call.q.shape[2], call.k.shape[2]) < 4096:
-        return False
+        return
     if call.q.dtype not in (torch.float16, torch.bfloat16):
-        return False
-    results = (flash_kernels.checked(newer, _variant(call)) for newer in (flash_kernels.FA4, flash_kernels.FA3))
-    return any(isinstance(result, Kernel) for result in results)
+        return
+    for newer in (flash_kernels.FA4, flash_kernels.FA3):
+        if newer.supports(gpu) and flash_kernels.is_installed(newer):
+            yield flash_kernels.checked(newer, _variant(call))
+
+
+def beats_sdpa(call: Call) -> bool:
+    return any(isinstance(result, Kernel) for result in _trials_to_beat_sdpa(call))
+
+
+def why_not_faster(call: Call) -> list[str]:
+    """What is wrong with each installed package that should have beaten SDPA on this call."""
+    return [result for result in _trials_to_beat_sdpa(call) if isinstance(result, str)]
 
 
 def attend_packed(call: Call, qkv: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .contract import Call, Sequences
 from .pytorch import PYTORCH
 from .refusals import dtype_name, one_line
 
-_BROKEN = "installed but broken"
+_BROKEN, _MISSING = "installed but broken", "not installed"
 
 
 class Gpu(NamedTuple):
@@ -171,8 +171,12 @@ def loaded(generation: Generation) -> Kernel | str:
         return generation.load()
     except Exception as error:  # a stale binary raises anything
         if isinstance(error, ModuleNotFoundError) and error.name in generation.modules:
-            return f"{generation.name} is not installed"
+            return f"{generation.name} is {_MISSING}"
         return f"{generation.name} is {_BROKEN} with torch {torch.__version__} ({one_line(error)})"
+
+
+def is_installed(generation: Generation) -> bool:
+    return loaded(generation) != f"{generation.name} is {_MISSING}"
 
 
 def _trial_error(kernel: Kernel, variant: Variant) -> float:

@@ -15,6 +15,7 @@ from .masks import additive, blind_rows
 from .refusals import not_inference_in, one_line
 
 MAX_SCORES = 2**24  # 64 MiB in float32
+NATIVE_DEVICE_TYPE = "neuron"
 XLA_DEVICE_TYPE = "NEURON"  # TPUs and CPUs are `xla` devices too
 
 
@@ -24,7 +25,7 @@ def neuron_device() -> torch.device | str:
     try:
         native = getattr(torch, "neuron", None)
         if native is not None and native.is_available():
-            return torch.device("neuron")
+            return torch.device(NATIVE_DEVICE_TYPE)
         import torch_xla
         import torch_xla.runtime
 

@@ -121,7 +121,10 @@ CASES = {
     **{f"head size {dim}": Case(batch=1, keys=77, dim=dim) for dim in (5, 40, 64, 80, 96, 128, 160, 256, 512)},
     **{f"strides: {kind}": Case(strides=kind) for kind in ("mixed", "gaps", "channels first", "shared keys")},
     "strides: fused": Case(keys=70, strides="fused"),
-    **{f"bool mask {axes}": Case(mask_axes=axes) for axes in ("k", "qk", "hqk", "b11k", "b1qk", "bh1k", "b1q1")},
+    **{
+        f"bool mask {axes}": Case(mask_axes=axes)
+        for axes in ("k", "11k", "qk", "hqk", "b11k", "b1qk", "bh1k", "bhqk", "b1q1")
+    },
     **{f"additive mask {axes}": Case(mask_axes=axes, mask_kind="min") for axes in ("11k", "qk", "b11k", "bhqk")},
     "key mask of -10000": Case(mask_axes="b11k", mask_kind="-10000", dtype=torch.bfloat16),
     "key mask in float32": Case(mask_axes="b11k", mask_kind="float32"),

@@ -51,6 +51,15 @@ def test_triton_steps_in_where_sdpa_has_no_fused_kernel(gpu, target, sdpa_kernel
     assert auto.choose(call_of()).name == chosen
 
 
+def test_a_card_left_with_chunks_is_told_what_would_be_faster(gpu, monkeypatch):
+    gpu("gfx1100", SDPBackend.MATH)
+    monkeypatch.setattr(
+        triton_flash, "TRITON_AMD", replace(triton_flash.TRITON_AMD, unavailable=lambda _: "No Triton.")
+    )
+    described = auto.describe(auto.choose(call_of()), call_of())
+    assert described.startswith("PyTorch SDPA in chunks") and described.endswith("No Triton")
+
+
 def test_alibi_goes_to_a_kernel_that_needs_no_mask_for_it(gpu):
     gpu("sm_89", SDPBackend.FLASH_ATTENTION)
     assert auto.choose(call_of(alibi_slopes=torch.ones(1, 8))).name == "triton_nvidia"

@@ -134,6 +134,39 @@ def test_offsets_past_32_bits(subject):
     assert_close(got, reference.attention(q, k, v), q.dtype)
 
 
+AS_MODELS_SEND_THEM = {
+    "text keys": Case(queries=1024, keys=77, dim=40),
+    "one key": Case(queries=1024, keys=1, dim=160),
+    "32 heads on 8": Case(batch=1, heads=32, kv_heads=8, queries=300, keys=300, scale=0.05),
+    "key mask": Case(queries=300, keys=128, mask_axes="b11k", mask_kind="-10000"),
+    "large scores": Case(batch=1, heads=4, queries=1024, keys=1024, dim=128, qk_std=100),
+    "large values": Case(batch=1, heads=4, queries=1024, keys=1024, dim=128, v_mean=3e4),
+    "values past float16": Case(batch=1, heads=4, queries=1024, keys=1024, dim=128, v_mean=1e5, dtype=torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("case", AS_MODELS_SEND_THEM)
+@on(REAL)
+def test_calls_as_models_send_them(subject, case):
+    if subject.backend.startswith("triton") and subject.device.type == "cpu":
+        pytest.skip("too large for Triton's interpreter")
+    dense_cases.check(AS_MODELS_SEND_THEM[case], *subject)
+
+
+@pytest.mark.gpu
+def test_more_queries_than_32_bits_count(device):
+    """Wan 14B's cross-attention at 720p and batch 6. One test for all backends, since each call takes gigabytes."""
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    q, k, v = (
+        torch.randn(6, n, 40, 128, dtype=torch.bfloat16, device=device).transpose(1, 2) for n in (75_600, 77, 77)
+    )
+    want = reference.attention(q[-1:, :, -200:], k[-1:], v[-1:])
+    for name in (name for name, backend in BACKENDS.items() if backend.unavailable(device) is None):
+        error = reference.relative_error(dense.attention(q, k, v, backend=name)[-1:, :, -200:], want)
+        assert error < reference.TOLERANCE[q.dtype], name
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "heads"), [(8192, 8), (70_000, 1)])
 @on(REAL)

@@ -194,6 +194,16 @@ def test_auto_takes_a_package_only_where_it_beats_cudnn(modules, capability, cal
         assert auto.choose(long_call(**call)).name == chosen
 
 
+def test_auto_says_why_it_skipped_an_installed_package():
+    with machine({}):
+        assert "Flash" not in auto.describe(auto.choose(long_call()), long_call())
+    modules = flash_attn_4()
+    failing(modules, RuntimeError("no kernel image is available"))
+    with machine(modules):
+        described = auto.describe(auto.choose(long_call()), long_call())
+    assert described.startswith("PyTorch SDPA") and "FlashAttention 4 does not launch on this GPU" in described
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mask", [{}, {"mask_axes": "b11k"}])
 def test_an_installed_package_is_the_one_that_runs(device, mask):

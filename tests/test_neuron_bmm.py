@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dense_cases
+import reference
 from attention_backends.backends import dense, neuron_bmm
 from dense_cases import CASES, Case
 
@@ -35,12 +36,25 @@ def test_without_a_device_it_says_that_it_ran_on_the_cpu():
     assert description() == "chunked bmm on the CPU (no Neuron device was found)"
 
 
+def test_an_image_models_call_on_the_cpu():
+    q, k, v, _ = Case(batch=1, heads=8, queries=4096, keys=4096, dim=64).arguments(CPU)
+    got = dense.attention(q, k, v, backend="neuron_bmm")
+    dense_cases.assert_close(got[:, :, ::64], reference.attention(q[:, :, ::64], k, v), q.dtype)
+
+
 def test_an_xla_device_counts_only_if_it_is_neuron(monkeypatch):
     install_xla(monkeypatch, "TPU")
     assert "on the CPU" in description()
     neuron_bmm.neuron_device.cache_clear()
     install_xla(monkeypatch, "NEURON")
     assert "on the Neuron device xla:0, with tensors moved from the CPU and back" in description()
+
+
+def test_the_native_device_comes_before_xla(monkeypatch):
+    install_xla(monkeypatch, "NEURON")
+    monkeypatch.setattr(torch, "neuron", SimpleNamespace(is_available=lambda: True), raising=False)
+    monkeypatch.setattr(neuron_bmm, "NATIVE_DEVICE_TYPE", "meta")  # only the runtime can name the real one
+    assert "on the Neuron device meta, with tensors moved" in description()
 
 
 def test_a_broken_runtime_is_reported_and_the_cpu_takes_over(monkeypatch, tmp_path):
