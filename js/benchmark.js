@@ -1,7 +1,10 @@
 // The Attention Benchmark node's table, with a bar for each time. The server words every figure.
 
-import { addPanel, html, widen } from "./dom.js";
+import { html } from "./dom.js";
+import { Panel } from "./panel.js";
 import { watchResults } from "./results.js";
+
+const MAX_HEIGHT = 480;
 
 function timedRow(row, slowest) {
   const bar = html("i", { class: `ab-bar ab-${row.kind}`, style: `width: ${(100 * row.seconds) / slowest}%` });
@@ -15,9 +18,8 @@ function timedRow(row, slowest) {
 }
 
 export function addBenchmarkTable(node) {
-  const panel = addPanel(node, "benchmark", 34);
-  panel.append(html("p", { class: "ab-quiet" }, "Run to time every backend on this model and size."));
-  widen(node, 520);
+  const panel = new Panel(node, "benchmark", { width: 520, height: 34 });
+  panel.show(html("p", { class: "ab-quiet" }, "Run to time every backend on this model and size."));
   watchResults(node, ({ title, subtitle, columns, rows }) => {
     const timed = rows.filter((row) => row.seconds !== null);
     const slowest = Math.max(...timed.map((row) => row.seconds));
@@ -26,12 +28,12 @@ export function addBenchmarkTable(node) {
       html("dt", {}, row.name),
       html("dd", {}, row.seconds === null && html("b", {}, "Not run. "), row.note),
     ]);
-    panel.replaceChildren(
+    panel.show(
       html("p", { class: "ab-title" }, title),
-      html("p", { class: "ab-quiet" }, subtitle),
+      html("p", { class: "ab-quiet", role: "status" }, subtitle),
       html("table", {}, header, timed.map((row) => timedRow(row, slowest))),
       html("dl", { class: "ab-quiet" }, ...notes),
     );
-    panel.fitContent(460);
+    panel.grow(MAX_HEIGHT);
   });
 }

@@ -21,9 +21,17 @@ function onReport({ detail: report }) {
   toastNotices(report.notices);
 }
 
+let livePrompt = null;
+
+function onBenchmark({ detail }) {
+  livePrompt = detail.prompt;
+  storeResult(detail.workflow, "AttentionBenchmark", detail.node, detail.table);
+}
+
+/** A benchmark that ComfyUI has cached sends nothing of its own, and this event names no workflow. */
 function onExecuted({ detail }) {
   const table = detail.output?.attention_benchmark?.[0];
-  if (table) storeResult(null, "AttentionBenchmark", detail.display_node ?? detail.node, table);
+  if (table && detail.prompt_id !== livePrompt) storeResult(null, "AttentionBenchmark", detail.node, table);
 }
 
 app.registerExtension({
@@ -31,6 +39,7 @@ app.registerExtension({
   init() {
     document.head.append(html("link", { rel: "stylesheet", href: new URL("panels.css", import.meta.url) }));
     api.addEventListener("attention_backends.report", onReport);
+    api.addEventListener("attention_backends.benchmark", onBenchmark);
     api.addEventListener("executed", onExecuted);
   },
   nodeCreated: (node) => void PANELS[node.comfyClass]?.(node),

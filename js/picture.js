@@ -1,7 +1,8 @@
 // The live picture on Sliding Tile Settings. The server parses the windows and places them; this only draws.
 
 import { api } from "../../scripts/api.js";
-import { addPanel, after, html, percent, widen } from "./dom.js";
+import { html } from "./dom.js";
+import { Panel } from "./panel.js";
 import { watchResults } from "./results.js";
 import { drawTileGrid } from "./tile_grid.js";
 
@@ -15,6 +16,17 @@ async function askServer(fields) {
   return response.json();
 }
 
+/** Runs `listener` after whatever `owner[name]` already does. */
+function after(owner, name, listener) {
+  const earlier = owner[name];
+  owner[name] = function (...args) {
+    const result = earlier?.apply(this, args);
+    listener();
+    return result;
+  };
+}
+
+const percent = (share) => `${Number((100 * share).toPrecision(share < 0.1 ? 2 : 3))}%`;
 const row = (left, right) => html("div", { class: "ab-row" }, left, right);
 const quiet = (text) => html("span", { class: "ab-quiet" }, text);
 const swatch = (kind, text) => [html("i", { class: `ab-swatch ab-${kind}` }), text];
@@ -41,8 +53,7 @@ export class Picture {
     };
     this.layerRow = html("label", { class: "ab-row ab-layers", hidden: "" }, this.layerLabel, this.slider);
     this.widget("windows").options.getMinHeight = () => 90;
-    addPanel(node, "picture", 290).append(this.drawing, this.layerRow, this.footer, this.message);
-    widen(node, 400);
+    new Panel(node, "picture", { width: 400, height: 290 }).show(this.drawing, this.layerRow, this.footer, this.message);
 
     const updateSoon = () => {
       clearTimeout(this.timer);

@@ -1,10 +1,12 @@
 // The after-run report on Attention Backend, and a toast for what the user would not expect.
 
 import { app } from "../../scripts/app.js";
-import { addPanel, html, widen } from "./dom.js";
+import { html } from "./dom.js";
+import { Panel } from "./panel.js";
 import { watchResults } from "./results.js";
 
 const TOAST_MS = 15000;
+const MAX_HEIGHT = 300;
 const toastsOnScreen = new Set();
 
 /** Two samplers or a batch of prompts repeat a notice; it is shown once while its toast lasts. */
@@ -17,19 +19,22 @@ export function toastNotices(notices) {
 }
 
 /** A line of the report, which reads "topic: finding" or is a plain sentence. */
-function fact(line, notices) {
-  if (notices.some((notice) => line.includes(notice))) return html("p", { class: "ab-notice" }, line);
+function fact(line) {
   const [, topic, finding] = line.match(/^([^.]*?: )?(.*)$/s);
+  if (topic === "Warning: ") return html("p", { class: "ab-notice" }, finding);
   return html("p", {}, topic && html("span", { class: "ab-quiet" }, topic), finding);
 }
 
+function samplerRun(text) {
+  const [headline, ...facts] = text.split("\n");
+  return html("section", {}, html("p", { class: "ab-title" }, headline), facts.map(fact));
+}
+
 export function addReport(node) {
-  const panel = addPanel(node, "report", 34);
-  panel.append(html("p", { class: "ab-quiet" }, "What ran appears here after sampling."));
-  widen(node, 400);
-  watchResults(node, ({ text, notices }) => {
-    const [headline, ...facts] = text.split("\n");
-    panel.replaceChildren(html("p", { class: "ab-title" }, headline), ...facts.map((line) => fact(line, notices)));
-    panel.fitContent(260);
+  const panel = new Panel(node, "report", { width: 400, height: 34 });
+  panel.show(html("p", { class: "ab-quiet" }, "What ran appears here after sampling."));
+  watchResults(node, ({ text }) => {
+    panel.show(...text.split("\n\n").map(samplerRun));
+    panel.grow(MAX_HEIGHT);
   });
 }

@@ -24,6 +24,7 @@ export function watchResults(node, show) {
   viewers.set(node, show);
 }
 
+/** A `workflow` of null is the open one. */
 export function storeResult(workflow, type, id, result) {
   const key = keyOf(workflow ?? rootGraph().id, type, id);
   results.delete(key);

@@ -1,6 +1,5 @@
 """What the picture on the settings node draws. The browser knows no window rules: it asks the real ones here."""
 
-import sys
 from typing import Any
 
 from ..backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, window_starts
@@ -12,6 +11,7 @@ from ..backends.sliding_tile.windows import (
     parse_tile,
     parse_windows,
 )
+from . import host
 from .settings import Settings
 
 ROUTE = "/attention_backends/preview"
@@ -73,7 +73,7 @@ def _describe_window(window: Thw, tiling: Tiling) -> dict[str, Any]:
 
 def register_route() -> None:
     """Does nothing outside a running ComfyUI."""
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    server = host.server()
     if server is None:
         return
     import asyncio

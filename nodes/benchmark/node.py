@@ -16,13 +16,14 @@ from ...backends.sliding_tile.call import SparseCall
 from ...backends.sliding_tile.geometry import Tiling, TokenLayout
 from ...backends.sliding_tile.selection import select_windows
 from ...backends.table import BACKENDS
-from ..host import function_name, is_users_choice
+from .. import host
 from ..settings import Settings
 from .chart import draw_chart
 from .measure import made_up_call, measure
 from .shape import AttentionShape, attention_shape
-from .table import Kind, Row, Table, timed_row
+from .table import Kind, Table
 
+TABLE_EVENT = "attention_backends.benchmark"
 WORKING_COPIES = 8  # of q: the inputs, the output, and room for a backend's own buffers
 
 
@@ -53,39 +54,41 @@ class AttentionBenchmark:
             "required": {
                 "model": ("MODEL", {"tooltip": "Gives the heads and the data type. Its weights are not run."}),
                 "latent": ("LATENT", {"tooltip": "Gives the size. Connect the latent that the sampler gets."}),
-            }
+            },
+            "hidden": {"unique_id": "UNIQUE_ID"},
         }
 
-    def run(self, model: Any, latent: dict[str, Any]) -> dict[str, Any]:
-        table = benchmark(attention_shape(model, latent), model.load_device)
+    def run(self, model: Any, latent: dict[str, Any], unique_id: str | None = None) -> dict[str, Any]:
+        def show(table: Table) -> None:
+            host.send_to_editor(TABLE_EVENT, {"node": unique_id, "prompt": host.prompt_id(), "table": asdict(table)})
+
+        table = benchmark(attention_shape(model, latent), model.load_device, show)
         logging.getLogger("attention_backends").info("Attention Benchmark: %s", table)
         return {"ui": {"attention_benchmark": [asdict(table)]}, "result": (str(table), draw_chart(table))}
 
 
-def benchmark(shape: AttentionShape, device: torch.device) -> Table:
-    import comfy.model_management as host
+def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table], None]) -> Table:
+    """`show` gets the table as it grows, and once more at the end, also that of a cancelled run."""
+    from comfy.model_management import free_memory, throw_exception_if_processing_interrupted
     from comfy.utils import ProgressBar
 
-    q_bytes = shape.batch * shape.tokens * shape.heads * shape.head_dim * shape.dtype.itemsize
-    host.free_memory(WORKING_COPIES * q_bytes, device)
+    free_memory(WORKING_COPIES * shape.bytes_of_q, device)
     call = made_up_call(shape, device)
     progress = ProgressBar(len(BACKENDS) + 2)
-    rows: list[Row] = []
+    table = Table(str(shape), f"One attention call on {_device_name(device)}")
     try:
         for contender in _contenders(call, TokenLayout(shape.grid_thw)):
-            host.throw_exception_if_processing_interrupted()
-            name, kind, note = contender.name, contender.kind, contender.note
-            if contender.attend is None:
-                rows.append(Row(name, kind, note))
-            else:
-                measured = measure(contender.attend, call, host.throw_exception_if_processing_interrupted)
-                host_seconds = rows[0].seconds if rows else None
-                rows.append(timed_row(name, kind, note, measured, host_seconds or measured.seconds))
+            throw_exception_if_processing_interrupted()
+            measured = None
+            if contender.attend is not None:
+                show(table.with_status(f"measuring {contender.name}..."))
+                measured = measure(contender.attend, call, throw_exception_if_processing_interrupted)
+            table = table.with_row(contender.name, contender.kind, contender.note, measured)
             progress.update(1)
     finally:
         executors.release_caches()
-    rows[1:] = sorted(rows[1:], key=lambda row: row.seconds or torch.inf)
-    return Table(str(shape), f"One attention call on {_device_name(device)}", tuple(rows))
+        show(table if len(table.rows) == progress.total else table.with_status("stopped early"))
+    return table
 
 
 def _contenders(call: Call, layout: TokenLayout) -> Iterator[Contender]:
@@ -93,8 +96,8 @@ def _contenders(call: Call, layout: TokenLayout) -> Iterator[Contender]:
 
     keywords = {"skip_reshape": True, "skip_output_reshape": True}
     attend = partial(optimized_attention, call.q, call.k, call.v, call.q.shape[1], **keywords)
-    chosen = None if is_users_choice(optimized_attention) else auto.choose(call)
-    note = f"What runs without a patch: {function_name(optimized_attention)}."
+    chosen = None if host.is_users_choice(optimized_attention) else auto.choose(call)
+    note = f"What runs without a patch: {host.function_name(optimized_attention)}."
     yield Contender("ComfyUI", "host", note if chosen else f"{note} You chose it, so auto keeps it.", attend)
     for name, backend in BACKENDS.items():
         if reason := backend.unavailable(call.q.device) or backend.declines(call):

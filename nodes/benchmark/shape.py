@@ -28,6 +28,10 @@ class AttentionShape:
     def tokens(self) -> int:
         return math.prod(self.grid_thw)
 
+    @property
+    def bytes_of_q(self) -> int:
+        return self.batch * self.tokens * self.heads * self.head_dim * self.dtype.itemsize
+
     def __str__(self) -> str:
         grid = "x".join(map(str, self.grid_thw if self.grid_thw[0] > 1 else self.grid_thw[1:]))
         batch = f", batch of {self.batch}" if self.batch > 1 else ""

@@ -1,6 +1,7 @@
 """The benchmark's results in words. The text output, the chart and the node's panel all show this one table."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .measure import Measurement
@@ -21,12 +22,23 @@ class Row:
 class Table:
     title: str
     subtitle: str
-    rows: tuple[Row, ...]
+    rows: tuple[Row, ...] = ()  # ComfyUI's own attention, then the others from the fastest
     columns: tuple[str, ...] = ("time", "speed", "memory", "error")
 
     @property
     def timed_rows(self) -> list[Row]:
         return [row for row in self.rows if row.figures]
+
+    def with_row(self, name: str, kind: Kind, note: str, measured: Measurement | None) -> "Table":
+        row = Row(name, kind, note)
+        if measured is not None:
+            host_seconds = self.rows[0].seconds if self.rows else None
+            row = Row(name, kind, note, measured.seconds, _figures(measured, host_seconds or measured.seconds))
+        rows = sorted((*self.rows, row), key=lambda row: (row.kind != "host", row.seconds or math.inf))
+        return replace(self, rows=tuple(rows))
+
+    def with_status(self, status: str) -> "Table":
+        return replace(self, subtitle=f"{self.subtitle}: {status}")
 
     def __str__(self) -> str:
         width = max(len(row.name) for row in self.rows)
@@ -38,12 +50,11 @@ class Table:
         return "\n".join([self.title, self.subtitle, line("", self.columns, ""), *rows])
 
 
-def timed_row(name: str, kind: Kind, note: str, measured: Measurement, host_seconds: float) -> Row:
+def _figures(measured: Measurement, host_seconds: float) -> tuple[str, ...]:
     seconds, peak = measured.seconds, measured.peak_bytes
-    figures = (
+    return (
         f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms",
         f"{host_seconds / seconds:.2f}x",
         f"{peak / 2**20:,.{1 if peak < 10 * 2**20 else 0}f} MiB",
         f"{measured.error:.1e}",
     )
-    return Row(name, kind, note, seconds, figures)

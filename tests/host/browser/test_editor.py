@@ -1,0 +1,185 @@
+"""The nodes in ComfyUI's editor, in headless Chromium against a real server. Screenshots go to pytest's tmp_path."""
+
+import json
+import random
+from types import SimpleNamespace
+
+from playwright.sync_api import expect
+
+MARKUP = "<img src=x onerror=window.ran=1>"
+
+
+def add_sampling_graph(editor):
+    editor.look_at(-90, -140)
+    settings = editor.search_and_add("Sliding Tile Settings", [0, 0])
+    patch = editor.search_and_add("Attention Backend", [480, 300])
+    editor.drag_link(settings, patch, "settings")
+    editor.set(settings, min_tokens=0, start_percent=0)
+    editor.set(patch, backend="sliding_tile")
+    tiny = editor.add("TinyModel", [480, 0], size="9,24,40")
+    # A seed of its own, or the server would answer from its cache without sampling.
+    sampler = editor.add("KSampler", [920, 0], steps=2, cfg=1, seed=random.getrandbits(40))
+    save = editor.add("SaveLatent", [920, 420])
+    editor.connect(tiny, 0, patch, "model")
+    editor.connect(patch, 0, sampler, "model")
+    for output, name in enumerate(("positive", "negative", "latent_image"), 1):
+        editor.connect(tiny, output, sampler, name)
+    editor.connect(sampler, 0, save, "samples")
+    return SimpleNamespace(tiny=tiny, settings=settings, patch=patch, sampler=sampler)
+
+
+def stored_values(workflow):
+    return {node["type"]: (node.get("widgets_values"), node["properties"]) for node in workflow["nodes"]}
+
+
+def windows_drawn(page):
+    """(x, y, width, height) in tokens of the window in each frame that has one."""
+    boxes = page.locator(".ab-grid .ab-window").evaluate_all(
+        "boxes => boxes.map((box) => ['x', 'y', 'width', 'height'].map((name) => +box.getAttribute(name)))"
+    )
+    return {frame: tuple(box) for frame, box in enumerate(boxes) if box[2]}
+
+
+def add_benchmark(editor, size):
+    editor.look_at(-90, -140)
+    tiny, benchmark = editor.add("TinyModel", [0, 0], size=size), editor.add("AttentionBenchmark", [400, 0])
+    editor.connect(tiny, 0, benchmark, "model")
+    editor.connect(tiny, 3, benchmark, "latent")
+    return benchmark
+
+
+def test_the_picture_follows_the_typing_and_markup_stays_text(editor):
+    page = editor.page
+    editor.look_at(-300, -140)
+    settings = editor.add("SlidingTileSettings", [0, 0])
+    picture = page.locator(".ab-picture")
+    expect(picture).to_contain_text("chosen while sampling, at density 25%")
+    assert windows_drawn(page) == {}
+
+    editor.type_windows("3,3,3")
+    expect(picture).to_contain_text("Every head: 3,3,3")
+    assert windows_drawn(page) == dict.fromkeys((0, 1, 2), (32, 8, 24, 24))
+    page.locator(".ab-far").last.hover(position={"x": 2, "y": 2}, force=True)  # at a corner the window moves inward
+    assert windows_drawn(page) == dict.fromkeys((1, 2, 3), (0, 0, 24, 24))
+
+    editor.type_windows("0: 1,1,1\nrest: 1,*,*")
+    page.get_by_role("button", name="Other heads: 1,*,*").click()
+    expect(picture.locator(".ab-density")).to_have_text("density 26.5%")  # (3 * 6 * 6 + 3 * 3) / (21 * 21)
+    assert windows_drawn(page) == {3: (0, 0, 80, 45)}
+
+    editor.type_windows(f"3,3,3\n{MARKUP}")
+    expect(picture.get_by_role("alert")).to_contain_text(f"line 2: '{MARKUP}' is not a window")
+    assert picture.locator("img").count() == 0
+    assert page.evaluate("window.ran") is None
+
+    editor.set(settings, windows="1,1,1", tile="7,15,20")
+    expect(picture).to_contain_text("density 2.8%")  # one of 36 tiles
+    expect(picture.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server):
+    page, graph = editor.page, add_sampling_graph(editor)
+    editor.set(graph.sampler, control_after_generate="fixed")
+    editor.type_windows("auto # my comment")
+    workflow_before, prompt_before = editor.export()
+
+    editor.run()
+    report, picture = page.locator(".ab-report"), page.locator(".ab-picture")
+    for fact in ("Sparse steps: 2 of 2", "Density: 0.2", "Sampled error: mean 0.", "not video self-attention"):
+        expect(report).to_contain_text(fact)
+    expect(picture).to_contain_text("Last run: grid 9\u00d712\u00d720")
+    expect(picture).to_contain_text("Head 0: auto chose")
+    assert picture.locator(".ab-heads button").count() == 2
+    picture.get_by_role("slider").fill("1")
+    expect(picture).to_contain_text("Layer 1, step")
+    editor.wait_until_node_holds(graph.patch, report)
+    editor.wait_until_node_holds(graph.settings, picture)
+
+    editor.set(graph.sampler, steps=3)  # only the sampler runs again
+    editor.run()
+    expect(report).to_contain_text("Sparse steps: 3 of 3")
+    editor.set(graph.sampler, steps=2)
+
+    name = f"saved-{random.getrandbits(32)}"
+    editor.save_as(name)
+    saved = server.request(f"/userdata/workflows%2F{name}.json")
+    assert stored_values(saved) == stored_values(workflow_before)
+    for kind, widgets in (("SlidingTileSettings", 10), ("AttentionBackendPatch", 2)):
+        assert len(stored_values(saved)[kind][0]) == widgets
+    assert "attention_" not in json.dumps([saved, prompt_before])
+
+    editor.new_tab()
+    page.get_by_text(name, exact=True).first.click()
+    expect(report).to_contain_text("Sparse steps: 3 of 3")  # the nodes were rebuilt meanwhile
+    expect(picture).to_contain_text("auto chose")
+
+    editor.reload()
+    expect(picture).to_contain_text("Example: grid")
+    assert editor.export()[1] == prompt_before
+
+
+def test_a_backend_that_gives_way_raises_a_toast(editor):
+    graph = add_sampling_graph(editor)
+    editor.set(graph.patch, backend="npu")
+    editor.on(graph.patch, "node.disconnectInput(1)")
+    editor.run()
+    notice = "npu cannot run on this machine, so auto ran instead"
+    expect(editor.page.locator(".p-toast-message", has_text=notice)).to_be_visible()
+    expect(editor.page.locator(".ab-report .ab-notice")).to_contain_text(notice)
+
+
+def test_the_report_reaches_a_node_inside_a_subgraph(editor, server):
+    graph = add_sampling_graph(editor)
+    script = "return app.graph.convertToSubgraph(new Set([node, app.graph.getNodeById(argument)])).node.id"
+    subgraph = editor.on(graph.patch, script, graph.settings)
+    server.wait(editor.run())
+    editor.on(subgraph, "app.canvas.openSubgraph(node.subgraph, node)")
+    expect(editor.page.locator(".ab-report")).to_contain_text("Sparse steps: 2 of 2")
+    expect(editor.page.locator(".ab-picture")).to_contain_text("auto chose")
+
+
+def test_the_panels_follow_the_theme_and_stay_on_the_node_beside_the_side_panel(editor):
+    editor.look_at(-300, -140)
+    settings = editor.add("SlidingTileSettings", [0, 0], windows="3,3,3")
+    picture = editor.page.locator(".ab-picture")
+    brightness = """(panel) => ["color", "backgroundColor"].map((name) => {
+        const pen = new OffscreenCanvas(1, 1).getContext("2d");
+        pen.fillStyle = getComputedStyle(panel)[name];
+        pen.fillRect(0, 0, 1, 1);
+        return pen.getImageData(0, 0, 1, 1).data[1];
+    })"""
+    for theme, sign in (("light", -1), ("dark", 1)):
+        editor.change_setting("Comfy.ColorPalette", theme)
+        contrast = f"(panel) => {{ const [ink, ground] = ({brightness})(panel); return {sign} * (ink - ground) > 150 }}"
+        editor.page.wait_for_function(contrast, arg=picture.element_handle())
+
+    editor.on(settings, "app.canvas.selectNode(node)")
+    editor.change_setting("Comfy.RightSidePanel.IsOpen", True)
+    side_panel = editor.page.get_by_test_id("properties-panel")
+    expect(side_panel).to_contain_text("text_length")
+    assert side_panel.locator(".ab-panel").count() == 0
+    expect(picture).to_be_visible()
+    editor.change_setting("Comfy.RightSidePanel.IsOpen", False)
+
+
+def test_the_benchmark_shows_its_table_also_from_the_cache(editor):
+    panel = editor.page.locator(".ab-benchmark")
+    for _ in range(2):
+        editor.new_tab()
+        benchmark = add_benchmark(editor, "5,14,18")
+        editor.run()
+        expect(panel.get_by_role("status")).to_have_text("One attention call on the CPU")
+        expect(panel).to_contain_text("315 tokens (5x7x9)")
+        timed = set(panel.get_by_role("rowheader").all_inner_texts())
+        assert timed == {"ComfyUI", "pytorch", "neuron_bmm", "sliding_tile"}
+        expect(panel).to_contain_text("Not run. npu needs")
+        editor.wait_until_node_holds(benchmark, panel)
+
+
+def test_the_benchmark_says_what_it_measures_and_can_be_cancelled(editor):
+    add_benchmark(editor, "9,40,48")
+    editor.run()
+    status = editor.page.locator(".ab-benchmark").get_by_role("status")
+    expect(status).to_contain_text("measuring")
+    editor.command("Comfy.Interrupt")
+    expect(status).to_contain_text("stopped early")

@@ -1,0 +1,164 @@
+"""Attention Benchmark, on tiny models of every family and through a real server."""
+
+import math
+
+import pytest
+import torch
+
+import tiny_models
+from attention_backends.backends.table import BACKENDS
+from attention_backends.nodes.benchmark import node
+from attention_backends.nodes.benchmark.shape import AttentionShape, attention_shape
+
+CPU = torch.device("cpu")
+SMALL = AttentionShape(batch=1, heads=2, head_dim=32, grid_thw=(5, 7, 9), dtype=torch.float32)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr("attention_backends.nodes.benchmark.measure.TIMING_SECONDS", 0)
+
+
+def benchmark(shape, device=CPU, show=lambda table: None):
+    return node.benchmark(shape, device, show)
+
+
+def figures(table):
+    return {row.name: dict(zip(table.columns, row.figures, strict=True)) for row in table.timed_rows}
+
+
+def benchmark_prompt(size):
+    return {
+        "tiny": {"class_type": "TinyModel", "inputs": {"family": "wan_t2v", "size": size}},
+        "benchmark": {"class_type": "AttentionBenchmark", "inputs": {"model": ["tiny", 0], "latent": ["tiny", 3]}},
+        "chart": {"class_type": "PreviewImage", "inputs": {"images": ["benchmark", 1]}},
+    }
+
+
+def self_attention_calls(tiny):
+    """(heads, head size, tokens) of every square call in a real step."""
+    seen = set()
+
+    def listen(func, q, k, v, heads, *arguments, skip_reshape=False, **keywords):
+        if q.shape[-2] == k.shape[-2]:
+            seen.add((heads, q.shape[-1] if skip_reshape else q.shape[-1] // heads, q.shape[-2]))
+        return func(q, k, v, heads, *arguments, skip_reshape=skip_reshape, **keywords)
+
+    model = tiny.model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = listen
+    tiny.sample(model, steps=1)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("wan_t2v", "wan_ti2v_5b", "hunyuan", "hunyuan_15", "minimax_h3", "ltx", "ltx_2", "mochi", "cosmos"),
+        *("cosmos_predict2", "kandinsky_5", "cogvideox", "cogvideox_15", "flux", "qwen_image", "sd15", "sdxl"),
+    ],
+)
+def test_the_shape_is_that_of_the_models_longest_call_without_its_prompt(family):
+    try:
+        tiny = tiny_models.ALL[family]()
+    except tiny_models.NotInThisHost:
+        pytest.skip("this ComfyUI is older than the model")
+    shape = attention_shape(tiny.model, {"samples": tiny.latent})
+    heads, head_dim, tokens = max(self_attention_calls(tiny), key=lambda call: call[2])
+    others = tiny_models.TEXT if family in ("flux", "qwen_image") else tiny.before + tiny.after
+    assert (shape.heads, shape.head_dim, shape.tokens) == (heads, head_dim, tokens - others)
+    assert shape.grid_thw == tiny.grid or family in tiny_models.IMAGE
+
+
+def test_a_unet_whose_first_level_has_no_attention_is_measured_at_its_second():
+    config = {"model_channels": 64, "num_head_channels": 64, "context_dim": 768, "transformer_depth": [0, 1]}
+    model = tiny_models.build(
+        "SD15",
+        config
+        | {"image_size": 32, "use_spatial_transformer": True, "legacy": False, "in_channels": 4, "out_channels": 4}
+        | {"channel_mult": [1, 2], "num_res_blocks": [1, 1], "num_heads": -1, "transformer_depth_middle": 1}
+        | {"transformer_depth_output": [0, 0, 1, 1]},
+    )
+    tiny = tiny_models.Tiny(model, *tiny_models.prompts(768, 77), torch.zeros(3, 4, 13, 16), ())
+    shape = attention_shape(model, {"samples": tiny.latent})
+    assert self_attention_calls(tiny) == {(shape.heads, shape.head_dim, shape.tokens)}
+    assert (shape.batch, shape.grid_thw) == (3, (1, 7, 8))
+
+
+def test_a_latent_that_is_no_picture_is_refused():
+    with pytest.raises(ValueError, match="needs an image or video latent"):
+        attention_shape(tiny_models.sd15().model, {"samples": torch.zeros(1, 4, 100)})
+
+
+def test_every_backend_is_measured_or_explained(quick):
+    table = benchmark(SMALL)
+    assert table.rows[0].name == "ComfyUI"
+    assert {row.name for row in table.rows} == {"ComfyUI", "sliding_tile", *BACKENDS}
+    measured = figures(table)
+    assert measured["ComfyUI"]["speed"] == "1.00x"
+    for name in ("ComfyUI", "pytorch", "neuron_bmm"):
+        assert float(measured[name]["error"]) < 1e-5
+    assert 1e-3 < float(measured["sliding_tile"]["error"]) < 1
+    assert "npu" not in measured
+    assert f"Not run. {BACKENDS['npu'].unavailable(CPU)}" in str(table)
+
+
+def test_memory_counts_the_output_and_a_backends_scores(quick):
+    shape = AttentionShape(1, 2, 128, (1, 32, 32), torch.float32)  # the output takes 1 MiB, the scores 8
+    table = benchmark(shape)
+    mebibytes = {name: float(row["memory"].removesuffix(" MiB")) for name, row in figures(table).items()}
+    assert 1 <= mebibytes["pytorch"] < mebibytes["neuron_bmm"]
+    assert "one frame" in next(row.note for row in table.rows if row.name == "sliding_tile")
+
+
+def test_progress_is_shown_and_cancel_stops_before_the_next_call(quick, monkeypatch):
+    import comfy.model_management as host
+    import comfy.utils
+
+    progress, shown = [], []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda done, total, *_, **__: progress.append((done, total)))
+    table = benchmark(SMALL, show=shown.append)
+    assert progress[-1] == (len(BACKENDS) + 2,) * 2
+    assert (shown[0].rows, shown[-1]) == ((), table)
+    assert shown[0].subtitle.endswith("measuring ComfyUI...")
+
+    progress.clear()
+    monkeypatch.setattr(
+        comfy.utils, "PROGRESS_BAR_HOOK", lambda *_, **__: progress.append(host.interrupt_current_processing())
+    )
+    with pytest.raises(host.InterruptProcessingException):
+        benchmark(SMALL, show=shown.append)
+    assert len(progress) == len(shown[-1].rows) == 1
+    assert shown[-1].subtitle.endswith("stopped early")
+
+
+def test_a_server_returns_the_table_and_the_chart_and_logs_the_table(server):
+    outputs = server.run(benchmark_prompt("5,14,18"))["outputs"]
+    (table,) = outputs["benchmark"]["attention_benchmark"]
+    assert table["title"] == "315 tokens (5x7x9), 2 heads of 128, float32"
+    assert table["title"] in server.log()
+    assert (server.base / "temp" / outputs["chart"]["images"][0]["filename"]).stat().st_size > 5000
+
+
+def test_a_server_survives_a_cancelled_benchmark(server):
+    prompt_id = server.queue(benchmark_prompt("9,30,40"))
+    server.until(lambda: server.request("/queue")["queue_running"])
+    server.until(lambda: server.request("/interrupt", {}) or server.request(f"/history/{prompt_id}"))
+    assert server.wait(prompt_id)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert server.run(benchmark_prompt("3,8,8"))["status"]["status_str"] == "success"
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_at_wan_480p(device):
+    shape = AttentionShape(1, 12, 128, (21, 30, 52), torch.bfloat16)
+    benchmark(shape, device)  # leaves behind the workspaces of cuBLAS, which are not ours
+    before = torch.cuda.memory_allocated()
+    table = benchmark(shape, device)
+    print(table)
+    assert torch.cuda.memory_allocated() == before
+    measured = figures(table)
+    assert {"ComfyUI", "flash", "pytorch", "neuron_bmm", "sliding_tile"} <= measured.keys()
+    assert ("triton_amd" if torch.version.hip else "triton_nvidia") in measured
+    output_mebibytes = math.prod((shape.tokens, 12, 128, 2)) / 2**20
+    for name, row in measured.items():
+        assert float(row["error"]) < (0.5 if name == "sliding_tile" else 2e-2), name
+        assert float(row["memory"].removesuffix(" MiB").replace(",", "")) >= output_mebibytes - 1, name

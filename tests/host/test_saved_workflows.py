@@ -1,0 +1,35 @@
+"""A workflow saved on any machine runs on this server, which has only a CPU."""
+
+import pytest
+
+from attention_backends.backends.table import BACKENDS
+from saved_workflows import RELEASES, add_saved_strategy, nodes_of, saved
+
+
+def run(server, prompt):
+    """What the run added to the log."""
+    add_saved_strategy(server)
+    start = len(server.log())
+    status = server.run(prompt)["status"]
+    assert status["status_str"] == "success", status
+    return server.log()[start:]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_saved_prompt_runs(server, release):
+    log = run(server, saved(release, "api"))
+    assert "Windows (strategy) of layer 1" in log
+    assert "Attention Benchmark: 315 tokens" in log
+
+
+@pytest.mark.parametrize("backend", ["auto", *BACKENDS])
+def test_a_prompt_saved_with_any_dense_backend_runs_and_the_log_says_if_it_gave_way(server, backend):
+    prompt = saved(RELEASES[-1], "api")
+    (patch,) = nodes_of(prompt, "AttentionBackendPatch").values()
+    patch.update(backend=backend, strict=False)
+    del patch["settings"]
+    for key in nodes_of(prompt, "AttentionBenchmark"):
+        del prompt[key]
+    log = run(server, prompt)
+    assert f"Attention Backend: {backend}, 16 calls" in log
+    assert (f"{backend} cannot run on this machine" in log) == (backend not in ("auto", "pytorch", "neuron_bmm"))

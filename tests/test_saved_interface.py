@@ -1,0 +1,118 @@
+"""Saved workflows are a public interface. The editor restores widgets by position, the API by name."""
+
+import pytest
+
+from attention_backends import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
+from checkout import ROOT
+from saved_workflows import EXAMPLES, RELEASES, read, saved
+
+# Only ever add to this: a new input is optional and last, and a new choice joins its list.
+# An input is (name, type or choices, default), and "?" marks it optional.
+SNAPSHOT = {
+    "AttentionBackendPatch": (
+        "Attention Backend",
+        [
+            ("model", "MODEL", None),
+            (
+                "backend",
+                ["auto", "sliding_tile", "flash", "triton_amd", "triton_nvidia", "npu", "neuron_bmm", "pytorch"],
+                "auto",
+            ),
+            ("strict", "BOOLEAN", False),
+            ("settings?", "SLIDING_TILE_SETTINGS", None),
+        ],
+        ("MODEL",),
+    ),
+    "SlidingTileSettings": (
+        "Sliding Tile Settings",
+        [
+            ("windows", "STRING", "auto"),
+            ("text_length", "INT", -1),
+            ("density", "FLOAT", 0.25),
+            ("start_percent", "FLOAT", 0.2),
+            ("end_percent", "FLOAT", 1.0),
+            ("tile", "STRING", "auto"),
+            ("far_tiles", ["summarize", "drop"], "summarize"),
+            ("dense_layers", "STRING", ""),
+            ("min_tokens", "INT", 8192),
+            ("qk_8bit", "BOOLEAN", False),
+            ("strategy?", "SLIDING_TILE_STRATEGY", None),
+        ],
+        ("SLIDING_TILE_SETTINGS",),
+    ),
+    "SlidingTileStrategy": ("Load Sliding Tile Strategy", [("strategy_name", [], None)], ("SLIDING_TILE_STRATEGY",)),
+    "AttentionBenchmark": (
+        "Attention Benchmark",
+        [("model", "MODEL", None), ("latent", "LATENT", None)],
+        ("STRING", "IMAGE"),
+    ),
+}
+
+
+def inputs(node_id):
+    """(name, is optional, type or choices, options), in the editor's order."""
+    groups = NODE_CLASS_MAPPINGS[node_id].INPUT_TYPES()
+    return [
+        (name, group == "optional", *spec)
+        for group in ("required", "optional")
+        for name, spec in groups.get(group, {}).items()
+    ]
+
+
+def restored_widgets(node):
+    widgets = [
+        name
+        for name, _, kind, _ in inputs(node["type"])
+        if isinstance(kind, list) or kind in ("STRING", "INT", "FLOAT", "BOOLEAN")
+    ]
+    values = node.get("widgets_values", [])
+    assert len(values) <= len(widgets)
+    return dict(zip(widgets, values, strict=False))
+
+
+def test_ids_input_order_defaults_and_choices_are_as_released():
+    today = {
+        node_id: (
+            NODE_DISPLAY_NAME_MAPPINGS[node_id],
+            [
+                (name + "?" * optional, kind, options.get("default"))
+                for name, optional, kind, options in inputs(node_id)
+            ],
+            node.RETURN_TYPES,
+        )
+        for node_id, node in NODE_CLASS_MAPPINGS.items()
+    }
+    assert today == SNAPSHOT
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_saved_workflow_restores_each_value_to_the_input_that_it_had(release):
+    prompt = saved(release, "api")
+    ours = [node for node in saved(release, "editor")["nodes"] if node["type"] in NODE_CLASS_MAPPINGS]
+    assert len(ours) >= 4
+    for node in ours:
+        given = prompt[str(node["id"])]["inputs"]
+        assert restored_widgets(node) == {name: value for name, value in given.items() if not isinstance(value, list)}
+        assert {name for name, optional, *_ in inputs(node["type"]) if not optional} <= given.keys()
+
+
+@pytest.mark.parametrize("node_id", NODE_CLASS_MAPPINGS)
+def test_every_input_has_a_tooltip_and_a_place_on_the_help_page(node_id):
+    page = (ROOT / "js" / "docs" / f"{node_id}.md").read_text(encoding="utf-8")
+    assert page.startswith(f"# {NODE_DISPLAY_NAME_MAPPINGS[node_id]}\n")
+    for name, _, kind, options in inputs(node_id):
+        assert options["tooltip"]
+        assert [word for word in (name, *(kind if isinstance(kind, list) else ())) if f"`{word}`" not in page] == []
+
+
+def test_every_example_has_a_thumbnail():
+    assert EXAMPLES.keys() == {"Flux", "HunyuanVideo", "Wan"}
+    for path in EXAMPLES.values():
+        assert path.with_suffix(".jpg").read_bytes().startswith(b"\xff\xd8")
+
+
+def test_the_hunyuan_example_has_windows_for_that_models_heads():
+    (node,) = (node for node in read(EXAMPLES["HunyuanVideo"])["nodes"] if node["type"] == "SlidingTileSettings")
+    (settings,) = NODE_CLASS_MAPPINGS["SlidingTileSettings"]().make_settings(**restored_widgets(node))
+    assert settings.text_length == 256
+    assert len(set(settings.windows.for_heads(24))) == 4
