@@ -49,36 +49,38 @@ class Router:
 
     def attend(self, call: HostCall) -> Tensor:
         self.most_keys = max(self.most_keys, call.keys)
-        reason = ""
-        if self.sparse is not None:
-            with self._unrecorded():
-                outcome = self.sparse.attend(call)
-            if isinstance(outcome, Tensor):
-                return outcome
-            reason = outcome
-        if self.backend is None and (self.earlier or self.other_override or host.is_users_choice(call.func)):
-            return self._pass_on(call, reason)
-        return self._attend_densely(call, reason)
+        with self._unrecorded():
+            outcome = self._compute(call)
+        # Outside the pause, which cannot be nested: the next in line may pause too.
+        return outcome if isinstance(outcome, Tensor) else self._pass_on(call, outcome)
 
-    def _attend_densely(self, call: HostCall, reason: str) -> Tensor:
+    def _compute(self, call: HostCall) -> Tensor | str:
+        """The output, or why the call is passed on."""
+        outcome = "" if self.sparse is None else self.sparse.attend(call)
+        if isinstance(outcome, Tensor):
+            return outcome
+        if self.backend is None and (self.earlier or self.other_override or host.is_users_choice(call.func)):
+            return outcome
+        return self._attend_densely(call, outcome)
+
+    def _attend_densely(self, call: HostCall, reason: str) -> Tensor | str:
         try:
             dense = call.with_keys_removed().to_call()
         except ValueError as error:
-            return self._decline(call, str(error))
+            return self._decline(str(error))
         backend = self.backend or auto.choose(dense)
         if (refusal := backend.unavailable(dense.q.device) or backend.declines(dense)) is not None:
-            return self._decline(call, refusal)
-        self.report.count(backend.describe(dense), reason)
-        with self._unrecorded():
-            return call.to_host(backend.attend(dense))
+            return self._decline(refusal)
+        self.report.count(backend.describe(dense) if self.backend else auto.describe(backend, dense), reason)
+        return call.to_host(backend.attend(dense))
 
-    def _decline(self, call: HostCall, refusal: str) -> Tensor:
+    def _decline(self, refusal: str) -> str:
         if self.strict and self.backend is not None:
             raise BackendError(
                 f"Attention Backend (strict): {self.backend.name} cannot compute this call. {refusal} "
                 "Turn strict off to let such calls fall back."
             )
-        return self._pass_on(call, refusal)
+        return refusal
 
     def _pass_on(self, call: HostCall, reason: str) -> Tensor:
         if self.earlier is not None:

@@ -7,8 +7,6 @@ from typing import Any
 
 from .host_call import Attention
 
-REPORT_EVENT = "attention_backends.report"
-
 # What ComfyUI picks by itself. Any other function is there because the user asked for it.
 _DEFAULT_ATTENTION = frozenset({"attention_pytorch", "attention_xformers", "attention_sub_quad", "attention_basic"})
 
@@ -24,6 +22,12 @@ def is_users_choice(function: Attention) -> bool:
     return args.use_quad_cross_attention or function_name(function) not in _DEFAULT_ATTENTION
 
 
+def checkpoint_kernels(model: Any) -> list[str]:
+    """Newer hosts let a checkpoint choose a kernel for each layer. They never tell an override of that choice."""
+    choices = (getattr(module, "comfy_attention", None) for module in model.modules())
+    return sorted({method for choice in choices if (method := getattr(choice, "method", None))})
+
+
 def unrecorded_allocations() -> Callable[[], AbstractContextManager]:
     """Newer hosts record a model call's allocations and replay them. Ours vary, and some outlive the call."""
     return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)
@@ -36,15 +40,19 @@ def prompt_id() -> str | None:
     return context and context.prompt_id
 
 
-def send_report(report: dict[str, Any]) -> None:
-    """To the browser that queued the prompt, if this process is a server."""
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if server is None:
+def server() -> Any | None:
+    """The PromptServer, if this process is one."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def send_to_editor(event: str, payload: dict[str, Any]) -> None:
+    """To the browser that queued the running prompt, if there is one."""
+    if (prompt_server := server()) is None:
         return
-    running, _ = server.prompt_queue.get_current_queue_volatile()
+    running, _ = prompt_server.prompt_queue.get_current_queue_volatile()
     # Node ids repeat between open workflows. API clients may put anything here, or nothing.
     try:
         workflow = running[0][3]["extra_pnginfo"]["workflow"]["id"]
     except (LookupError, TypeError):
         workflow = None
-    server.send_sync(REPORT_EVENT, report | {"workflow": workflow}, server.client_id)
+    prompt_server.send_sync(event, payload | {"workflow": workflow}, prompt_server.client_id)

@@ -21,6 +21,10 @@ from .settings import Settings
 from .sparse_route import NOT_VIDEO, OUTSIDE_SCHEDULE, SparsePass, SparseRun
 
 WRAPPER_KEY = "attention_backends"
+REPORT_EVENT = "attention_backends.report"
+TAKEN_ELSEWHERE = (
+    "in the sparse steps another node took the video self-attention, or skipped it. Remove one of the two."
+)
 
 logger = logging.getLogger("attention_backends")
 
@@ -60,6 +64,11 @@ class Run:
         self.report = Report()
         for notice in patch.notices:
             self.report.warn(notice)
+        if kernels := host.checkpoint_kernels(guider.model_patcher.model):
+            self.report.warn(
+                f"This checkpoint names its own attention kernel ({', '.join(kernels)}), which ComfyUI does not use "
+                "while any attention node is active. Compare the speed with this node bypassed."
+            )
         self.sparse = None
         if patch.settings is not None:
             sampling = guider.model_patcher.get_model_object("model_sampling")
@@ -156,9 +165,9 @@ class Run:
             )
         elif patch.backend is not None and "" not in reasons:
             report.warn(f"{patch.choice} could take none of this model's calls. The report gives the reasons.")
-        elif self.sparse is not None and not reasons & {"", OUTSIDE_SCHEDULE}:
-            why = "; ".join(sorted(reasons - {NOT_VIDEO})) or "no video self-attention reached this node"
-            report.warn(f"No call was sparse: {why}")
+        elif self.sparse is not None and self.sparse.reached_schedule and not self.sparse.record.steps:
+            why = "; ".join(sorted(reasons - {NOT_VIDEO, OUTSIDE_SCHEDULE}))
+            report.warn(f"No call was sparse: {why or TAKEN_ELSEWHERE}")
 
     def _publish(self, finished: bool) -> None:
         patch, report, sparse = self.patch, self.report, self.sparse
@@ -179,4 +188,4 @@ class Run:
             "sliding_tile": sparse and sparse.record.picture(),
         }
         logger.log(logging.WARNING if report.notices else logging.INFO, text, extra={"report": event})
-        host.send_report(event)
+        host.send_to_editor(REPORT_EVENT, event)

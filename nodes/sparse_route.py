@@ -34,6 +34,7 @@ class SparseRun:
         self.report = report
         self.strict = strict
         self.record = SparseRecord(settings)
+        self.reached_schedule = False
         self.selected: dict[tuple[Hashable, Thw, int], LayerWindows] = {}  # by prompt, grid and layer
         self._tilings: dict[TokenLayout, Tiling] = {}
 
@@ -83,6 +84,7 @@ class SparsePass:
         layer = self._next_layer(call)
         if layout.tokens < settings.min_tokens:
             return f"{layout.tokens} tokens are fewer than min_tokens"
+        tiling = self.run.tiling(layout)  # a tile that is too small is refused now, not after the dense steps
         if not self.is_scheduled:
             return OUTSIDE_SCHEDULE
         if layer is None:
@@ -97,12 +99,14 @@ class SparsePass:
         qk_8bit = settings.qk_8bit and not call.needs_full_precision
         if settings.qk_8bit and not qk_8bit:
             self.run.report.note("qk_8bit was not used for calls that the model marks as needing full precision.")
-        output = self._attend_sparsely(dense, self.run.tiling(layout), layer, qk_8bit)
+        output = self._attend_sparsely(dense, tiling, layer, qk_8bit)
         return "its windows cover the whole video" if output is None else call.to_host(output)
 
     def finish(self) -> None:
         """After the model has returned. The errors are read here so that no attention call waits for the device."""
         report, settings = self.run.report, self.run.settings
+        if self.is_scheduled:
+            self.run.reached_schedule = True
         if self.errors:
             layers, errors = zip(*self.errors, strict=True)
             self.run.record.add_errors(zip(layers, torch.stack(errors).tolist(), strict=True))

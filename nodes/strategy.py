@@ -23,9 +23,17 @@ def _file_names() -> list[str]:
     return [name for name in names if name.lower().endswith(".json")]
 
 
+def _missing(strategy_name: str | None) -> str | None:
+    if strategy_name in _file_names():
+        return None
+    return f"There is no strategy file {strategy_name!r}. Put it in models/{FOLDER}, or pick another."
+
+
 def _path(strategy_name: str) -> Path:
     import folder_paths
 
+    if mistake := _missing(strategy_name):
+        raise ValueError(mistake)
     return Path(folder_paths.get_full_path_or_raise(FOLDER, strategy_name))
 
 
@@ -45,9 +53,8 @@ class SlidingTileStrategy:
 
     @classmethod
     def VALIDATE_INPUTS(cls, strategy_name: str | None = None) -> bool | str:
-        if strategy_name is None or strategy_name in _file_names():
-            return True
-        return f"There is no strategy file {strategy_name!r}. Put it in models/{FOLDER}, or pick another."
+        """A linked name has no value yet, and is checked when the node runs."""
+        return strategy_name is None or _missing(strategy_name) or True
 
     @classmethod
     def IS_CHANGED(cls, strategy_name: str) -> int:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import safetensors.torch
+
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 PATIENCE_SECONDS = 300
@@ -44,6 +46,13 @@ class Server:
 
     def run(self, prompt):
         return self.wait(self.queue(prompt))
+
+    def latent(self, prompt):
+        """What the prompt's `save` node wrote."""
+        entry = self.run(prompt)
+        assert entry["status"]["status_str"] == "success", entry["status"]
+        saved = entry["outputs"]["save"]["latents"][0]
+        return safetensors.torch.load_file(self.base / "output" / saved["filename"])["latent_tensor"]
 
     def log(self):
         return (self.base / "server.log").read_text(encoding="utf-8", errors="replace")

@@ -48,6 +48,15 @@ def with_override(model, override):
     return model
 
 
+def with_lora(model):
+    import comfy.sd
+
+    key = "diffusion_model.blocks.0.self_attn.v"
+    lora = {f"{key}.lora_up.weight": (256, 4), f"{key}.lora_down.weight": (4, 256)}
+    lora = {name: 0.1 * tiny_models.randn(name, *shape) for name, shape in lora.items()}
+    return comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
+
+
 class Spy:
     """An override that changes nothing, and keeps each call's key count and keywords."""
 
@@ -90,6 +99,16 @@ def twin_override(tiny, windows_at=None, hidden=range(0), summarize=False, tile=
 
 def twin(tiny, model=None, **options):
     return with_override(model or tiny.model, twin_override(tiny, **options))
+
+
+def twin_of_several(model, tinies, hidden=lambda tiny: range(0)):
+    """For a run whose calls have several layouts, which their lengths tell apart."""
+    twins = {each.tokens: twin_override(each, hidden=hidden(each)) for each in tinies}
+
+    def by_length(func, q, *args, **keywords):
+        return twins.get(q.shape[-2], twins[tinies[0].tokens])(func, q, *args, **keywords)
+
+    return with_override(model, by_length)
 
 
 def assert_same(got, want):

@@ -46,6 +46,12 @@ def test_a_missing_backend_gives_way_with_one_notice(reports):
     assert "install CANN" in notice
 
 
+def test_neuron_bmm_says_where_it_ran(reports):
+    tiny = build("sd15")
+    tiny.sample(patch(tiny.model, "neuron_bmm", strict=True), steps=1)
+    assert tiny.model.load_device.type in reports[0]["text"].lower()
+
+
 def test_strict_fails_at_the_node_for_a_missing_backend():
     with pytest.raises(BackendError, match=r"npu cannot run on this machine.*install CANN"):
         patch(build("flux").model, "npu", strict=True)

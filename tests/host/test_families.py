@@ -58,5 +58,6 @@ def test_a_skipped_layer_without_a_block_index_is_reported(reports):
 
 
 def test_every_row_of_the_table_has_a_tiny_model():
+    """Skipped on a ComfyUI that lacks any of them."""
     covered = {type(build(name).model.model.diffusion_model).__name__ for name in tiny_models.VIDEO}
     assert covered == set(FAMILIES)

@@ -1,7 +1,8 @@
-"""Living with LoRA, context windows, torch.compile, threads, interrupts and newer hosts."""
+"""Living with LoRA, step caches, guiders, context windows, threads and interrupts."""
 
 import contextlib
 import copy
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,28 +10,18 @@ import pytest
 import torch
 
 import tiny_models
-from attention_backends.nodes import hook, sparse_route
+from attention_backends.nodes import sparse_route
 from patching import (
     Spy,
     assert_differs,
     assert_same,
     build,
     head_windows,
-    patch,
     sliding,
     twin,
-    twin_override,
-    with_override,
+    twin_of_several,
+    with_lora,
 )
-
-
-def with_lora(model):
-    import comfy.sd
-
-    key = "diffusion_model.blocks.0.self_attn.v"
-    lora = {f"{key}.lora_up.weight": (256, 4), f"{key}.lora_down.weight": (4, 256)}
-    lora = {name: 0.1 * tiny_models.randn(name, *shape) for name, shape in lora.items()}
-    return comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
 
 
 def test_lora_before_or_after():
@@ -79,16 +70,48 @@ def test_context_windows_each_get_their_own_grid(reports):
     model.model_options["context_handler"] = windows.IndexListContextHandler(
         windows.get_matching_context_schedule("batched"), windows.get_matching_fuse_method("flat"), 7, dim=2
     )
-    grids = set()
-
-    def by_length(func, q, *args, **keywords):
-        window = tiny_models.Tiny(None, None, None, None, grid=(q.shape[1] // 63, 7, 9))
-        grids.add(window.grid)
-        return twin_override(window)(func, q, *args, **keywords)
-
-    assert_same(tiny.sample(sliding(tiny, model)), tiny.sample(with_override(model, by_length)))
-    assert len(grids) == 2
+    lengths = 7, 4, 5  # newer hosts add an anchor frame to the second window
+    parts = [tiny_models.Tiny(None, None, None, None, grid=(frames, 7, 9)) for frames in lengths]
+    assert_same(tiny.sample(sliding(tiny, model)), tiny.sample(twin_of_several(model, parts)))
     assert reports[0]["text"].count("Grid: ") == 2
+
+
+def test_area_prompts_each_get_their_own_grid(reports):
+    import node_helpers
+
+    tiny = build("wan_t2v")
+    area = node_helpers.conditioning_set_values(tiny.negative, {"area": (4, 10, 14, 0, 2, 2), "strength": 1.0})
+    tiny.positive = tiny.positive + area
+    cropped = tiny_models.Tiny(None, None, None, None, grid=(4, 5, 7))
+    assert_same(tiny.sample(sliding(tiny)), tiny.sample(twin_of_several(tiny.model, [tiny, cropped])))
+    assert reports[0]["text"].count("Grid: ") == 2
+
+
+@pytest.mark.parametrize("cache_comes_first", [True, False])
+def test_a_step_cache_skips_the_same_steps_as_without_us(cache_comes_first, reports):
+    from comfy_extras.nodes_easycache import EasyCacheNode
+
+    def cached(model):
+        return EasyCacheNode.execute(model, 3.0, 0.15, 0.95, False).args[0]
+
+    tiny = build("wan_t2v")
+    model = sliding(tiny, cached(tiny.model)) if cache_comes_first else cached(sliding(tiny))
+    assert_same(tiny.sample(model, steps=8), tiny.sample(cached(twin(tiny)), steps=8))
+    assert re.search("Sparse steps: [2-7] of 8", reports[0]["text"])
+    assert reports[0]["notices"] == []
+
+
+def test_skip_layer_guidance_makes_extra_calls_with_the_right_layers(reports):
+    from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+
+    tiny, spy = build("wan_t2v"), Spy()
+    tiny.sample(spy.on(tiny.model), steps=1)
+    if "block_index" not in spy.calls[0][1]["transformer_options"]:
+        pytest.skip("this ComfyUI does not number its layers")
+    model = SkipLayerGuidanceDiT.execute(tiny.model, 3.0, 0.0, 1.0, double_layers="0").args[0]
+    want = twin(tiny, model, windows_at=lambda call, _: head_windows(tiny) if call % 3 else None)
+    assert_same(tiny.sample(sliding(tiny, model, dense_layers="0")), tiny.sample(want))
+    assert "4 calls: sliding tiles" in reports[0]["text"]
 
 
 @contextlib.contextmanager
@@ -159,91 +182,3 @@ def test_the_hosts_multi_gpu_dispatch_on_two_simulated_devices(monkeypatch, repo
     finally:
         pool.shutdown()
     assert "8 calls: sliding tiles" in reports[1]["text"]
-
-
-@pytest.fixture
-def compiled():
-    """TorchCompileModel itself, with a backend that keeps the graphs and needs no C++ compiler."""
-    from comfy_extras.nodes_torch_compile import TorchCompileModel
-
-    def keep(graph, inputs, **_):
-        compile_model.graphs.append(graph)
-        return graph.forward
-
-    def compile_model(model):
-        return TorchCompileModel.execute(model, keep).args[0]
-
-    compile_model.graphs = []
-    torch.compiler.reset()
-    yield compile_model
-    torch.compiler.reset()
-
-
-@pytest.mark.parametrize("compile_comes_first", [True, False])
-def test_compile_matches_eager_and_does_not_recompile(compile_comes_first, compiled):
-    tiny, other = build("wan_t2v"), build("wan_t2v", size=(4, 12, 16))
-    options, base = {"start_percent": 0.3, "dense_layers": "0"}, with_lora(tiny.model)
-    model = (
-        sliding(tiny, compiled(base), **options) if compile_comes_first else compiled(sliding(tiny, base, **options))
-    )
-    tiny.sample(model, steps=1)
-    after_one_step = len(compiled.graphs)
-    assert after_one_step > 0
-    assert_same(tiny.sample(model, steps=4), tiny.sample(sliding(tiny, base, **options), steps=4))
-    assert len(compiled.graphs) == after_one_step
-    assert_same(other.sample(model, steps=4), other.sample(sliding(tiny, base, **options), steps=4))
-    after_both_sizes = len(compiled.graphs)
-    tiny.sample(model, steps=4)
-    other.sample(model, steps=4)
-    assert len(compiled.graphs) == after_both_sizes
-
-
-@pytest.mark.parametrize("name", ["wan_t2v", "hunyuan"])
-def test_a_graph_compiled_without_the_patch_does_not_hide_it(name, compiled):
-    tiny = build(name)
-    model, stock = compiled(tiny.model), tiny.sample()
-    assert_same(tiny.sample(model), stock)
-    for options in ({"dense_layers": "1"}, {"windows": "1,1,1"}):
-        assert_same(tiny.sample(sliding(tiny, model, **options)), tiny.sample(sliding(tiny, **options)))
-    assert_same(tiny.sample(model), stock)
-
-
-def test_our_work_stays_outside_recorded_allocations(monkeypatch):
-    """Newer hosts have `pause_malloc_graph`; a stand-in shows where it is entered."""
-    prefetch = pytest.importorskip("comfy.model_prefetch")
-    paused, seen = [], []
-
-    @contextlib.contextmanager
-    def pause():
-        paused.append(True)
-        yield
-        paused.pop()
-
-    def watch(name):
-        function = getattr(sparse_route, name)
-        monkeypatch.setattr(sparse_route, name, lambda *args: seen.append(len(paused)) or function(*args))
-
-    monkeypatch.setattr(prefetch, "pause_malloc_graph", pause, raising=False)
-    watch("select_windows")
-    watch("sampled_error")
-    tiny, outside = build("wan_t2v"), []
-    other = with_override(tiny.model, lambda func, *args, **given: outside.append(len(paused)) or func(*args, **given))
-    tiny.sample(sliding(tiny, other, windows="auto"))
-    assert set(seen) == {1}
-    assert set(outside) == {0}
-
-
-@pytest.mark.parametrize(("backend", "keeps_chunked"), [("sliding_tile", False), ("auto", True)])
-def test_a_node_that_acts_like_cores_sparse_node(backend, keeps_chunked):
-    """In newer hosts that node retakes the slot at every step, and fills a second one that is asked first."""
-    tiny, spy = build("wan_t2v"), Spy()
-    model = sliding(tiny) if backend == "sliding_tile" else patch(tiny.model)
-    theirs = spy.on(model).model_options["transformer_options"][hook.SLOT]
-
-    def retake(predict, x, sigma, model_options, seed):
-        model_options["transformer_options"] |= {hook.SLOT: theirs, hook.CHUNKED_SLOT: object()}
-        return predict(x, sigma, model_options, seed)
-
-    model.add_wrapper("predict_noise", retake)
-    assert_same(tiny.sample(model), tiny.sample(twin(tiny) if backend == "sliding_tile" else None))
-    assert {hook.CHUNKED_SLOT in keywords["transformer_options"] for _, keywords in spy.calls} == {keeps_chunked}

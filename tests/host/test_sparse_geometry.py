@@ -15,8 +15,7 @@ from patching import (
     patch,
     sliding,
     twin,
-    twin_override,
-    with_override,
+    twin_of_several,
 )
 
 
@@ -77,15 +76,9 @@ def test_text_of_any_length_is_found(text):
 def test_prompts_of_different_lengths_share_a_run(reports):
     tiny, longer = build("hunyuan", text=21), build("hunyuan", text=46)
     tiny.negative = longer.negative
-    twins = {
-        each.tokens: twin_override(each, hidden=range(each.text_start + 10, each.text_start + text))
-        for each, text in ((tiny, 21), (longer, 46))
-    }
-
-    def by_length(func, q, *args, **keywords):
-        return twins.get(q.shape[-2], twins[tiny.tokens])(func, q, *args, **keywords)
-
-    both = with_override(tiny.model, by_length)
+    both = twin_of_several(
+        tiny.model, [tiny, longer], lambda each: range(each.text_start, each.text_start + each.before + each.after)[10:]
+    )
     assert_same(tiny.sample(sliding(tiny, text_length=10)), tiny.sample(both))
     assert "text_length 10 hid 11 to 36 text tokens" in reports[0]["text"]
 
@@ -207,3 +200,9 @@ def test_a_batch_of_latents():
 def test_settings_for_another_model_fail_at_the_node(inputs, message):
     with pytest.raises(ValueError, match=message):
         sliding(build("wan_t2v"), strict=False, **inputs)
+
+
+def test_a_tile_past_the_limit_is_refused_in_the_first_step():
+    tiny = build("wan_t2v", size=(17, 64, 64), heads=1, dim=32, ffn_dim=32, num_layers=1)
+    with pytest.raises(ValueError, match="Type a larger tile"):
+        tiny.sample(sliding(tiny, tile="1,1,1", start_percent=0.9), callback=lambda *_: pytest.fail("a step ran"))

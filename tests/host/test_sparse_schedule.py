@@ -182,7 +182,7 @@ def load_strategy(tmp_path, monkeypatch):
     return load
 
 
-@pytest.mark.parametrize("name", ["wan_t2v", "hunyuan", "cosmos_predict2", "mochi"])
+@pytest.mark.parametrize("name", ["wan_t2v", "hunyuan", "cosmos_predict2", "cosmos"])
 def test_a_strategy_is_mapped_by_progress(name, load_strategy, reports):
     tiny = build(name)
     got = tiny.sample(sliding(tiny, strategy=load_strategy(50), windows="1,1,1"), steps=5)
@@ -211,3 +211,19 @@ def test_a_strategy_on_its_own_steps_and_another_canvas(load_strategy, reports):
 def test_a_strategy_for_another_model_is_refused_without_strict(load_strategy):
     with pytest.raises(ValueError, match="for 60 layers of 24 heads, and this Wan has 2 layers of 2 heads"):
         sliding(build("wan_t2v"), strict=False, strategy=load_strategy(2, 60, 24))
+
+
+def test_fifty_even_steps_take_a_fifty_step_strategys_rows_in_order(load_strategy, reports):
+    tiny = build("hunyuan", size=(3, 4, 6))
+    tiny.sample(sliding(tiny, strategy=load_strategy(50)), steps=50)
+    assert "Windows (strategy) of layer" in reports[0]["text"]
+    assert "by progress" not in reports[0]["text"]
+
+
+def test_a_sampler_that_ends_before_start_percent_is_no_cause_for_a_warning(reports):
+    """As with Wan 2.2's first model."""
+    tiny = build("wan_t2v")
+    options = {"steps": 4, "last_step": 2}
+    assert_same(tiny.sample(sliding(tiny, start_percent=0.5), **options), tiny.sample(**options))
+    assert reports[0]["notices"] == []
+    assert "outside start_percent" in reports[0]["text"]

@@ -80,7 +80,9 @@ def with_audio(video_shape, audio_shape):
 
 
 def wan(size=SIZE, kind="WAN21_T2V", conds=None, heads=2, channels=16, text=TEXT, dtype=torch.float32, **config):
-    model = build(kind, wan_config(heads, **{"in_dim": channels, "out_dim": channels} | config), dtype)
+    """More than two heads are small ones, to keep the model tiny."""
+    config = {"in_dim": channels, "out_dim": channels, "dim": (32 if heads > 2 else 128) * heads} | config
+    model = build(kind, wan_config(heads, **config), dtype)
     return Tiny(model, *prompts(4096, text, **conds or {}), torch.zeros(1, channels, *size), halved(size), heads=heads)
 
 
@@ -160,9 +162,11 @@ def hunyuan_model(kind, dtype=torch.float32, **changes):
     return build(kind, {"image_model": "hunyuan_video"} | {name: (config | changes)[name] for name in known}, dtype)
 
 
-def hunyuan(size=SIZE, text=TEXT, dtype=torch.float32, **conds):
-    model = hunyuan_model("HunyuanVideo", dtype)
-    tiny = Tiny(model, *prompts(4096, text, 768, **conds), torch.zeros(1, 16, *size), halved(size))
+def hunyuan(size=SIZE, text=TEXT, dtype=torch.float32, heads=2, **conds):
+    """More than two heads are small ones, to keep the model tiny."""
+    many_heads = {"num_heads": heads, "hidden_size": 16 * heads, "axes_dim": [4, 6, 6]}
+    model = hunyuan_model("HunyuanVideo", dtype, **many_heads if heads > 2 else {})
+    tiny = Tiny(model, *prompts(4096, text, 768, **conds), torch.zeros(1, 16, *size), halved(size), heads=heads)
     tiny.cfg = 1.0 if conds else 2.0
     tiny.before = frame_tokens(size) if "ref_latent" in conds else 0
     if getattr(model.model.diffusion_model.double_blocks[0], "flipped_img_txt", False):
