@@ -3,6 +3,7 @@
 Tensors are (batch, heads, tokens, dim).
 """
 
+import itertools
 import math
 
 import torch
@@ -58,14 +59,24 @@ def window_mask(grid, tile, window, before=0, after=0, rows=None, device="cpu"):
 
 
 def summary_groups(grid, tile, before=0):
-    """The token numbers of each group: a tile's tokens, in raster order, cut evenly into parts of about 64."""
+    """The token numbers of each group: even parts of about 64 of a tile, found by halving across the longest side."""
+    points = list(itertools.product(*map(range, grid)))
+
+    def halve(tokens, sizes):
+        if len(sizes) == 1:
+            return [[before + token for token in tokens]]
+        sides = [max(along) - min(along) for along in zip(*(points[token] for token in tokens), strict=True)]
+        tokens = sorted(tokens, key=lambda token: points[token][sides.index(max(sides))])
+        left, right = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+        return halve(tokens[: sum(left)], left) + halve(tokens[sum(left) :], right)
+
     members = {}
     for token, coordinates in enumerate(tile_coordinates(grid, tile).tolist()):
-        members.setdefault(tuple(coordinates), []).append(before + token)
+        members.setdefault(tuple(coordinates), []).append(token)
     groups = []
     for tokens in members.values():
         parts = max(1, (len(tokens) + 32) // 64)
-        groups += [tokens[i * len(tokens) // parts : (i + 1) * len(tokens) // parts] for i in range(parts)]
+        groups += halve(tokens, [(i + 1) * len(tokens) // parts - i * len(tokens) // parts for i in range(parts)])
     return groups
 
 
