@@ -31,8 +31,8 @@ export function addBenchmarkTable(node) {
     panel.show(
       html("p", { class: "ab-title" }, title),
       html("p", { class: "ab-quiet", role: "status" }, subtitle),
-      html("table", {}, header, timed.map((row) => timedRow(row, slowest))),
-      html("dl", { class: "ab-quiet" }, ...notes),
+      timed.length && html("table", {}, header, timed.map((row) => timedRow(row, slowest))),
+      rows.length && html("dl", { class: "ab-quiet" }, ...notes),
     );
     panel.grow(MAX_HEIGHT);
   });

@@ -6,7 +6,7 @@ import { addBenchmarkTable } from "./benchmark.js";
 import { html } from "./dom.js";
 import { Picture } from "./picture.js";
 import { addReport, toastNotices } from "./report.js";
-import { showResults, storeResult } from "./results.js";
+import { amendResults, showResults, storeResult } from "./results.js";
 
 const PANELS = {
   AttentionBackendPatch: addReport,
@@ -38,6 +38,8 @@ app.registerExtension({
   name: "attention-backends",
   init() {
     document.head.append(html("link", { rel: "stylesheet", href: new URL("panels.css", import.meta.url) }));
+    // A sampler whose result ComfyUI has cached sends no report, and the one on show may be for other settings.
+    api.addEventListener("execution_start", () => amendResults("AttentionBackendPatch", { isEarlier: true }));
     api.addEventListener("attention_backends.report", onReport);
     api.addEventListener("attention_backends.benchmark", onBenchmark);
     api.addEventListener("executed", onExecuted);

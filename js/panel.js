@@ -25,7 +25,7 @@ export class Panel {
   }
 
   show(...children) {
-    this.content.replaceChildren(...children);
+    this.content.replaceChildren(...children.filter(Boolean));
   }
 
   /** Makes room for the content, up to `limit` pixels. What is left over scrolls. */

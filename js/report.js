@@ -7,6 +7,7 @@ import { watchResults } from "./results.js";
 
 const TOAST_MS = 15000;
 const MAX_HEIGHT = 300;
+const NO_REPORT = "What ran appears here after sampling. A run that ComfyUI answers from its cache samples nothing.";
 const toastsOnScreen = new Set();
 
 /** Two samplers or a batch of prompts repeat a notice; it is shown once while its toast lasts. */
@@ -31,10 +32,11 @@ function samplerRun(text) {
 }
 
 export function addReport(node) {
-  const panel = new Panel(node, "report", { width: 400, height: 34 });
-  panel.show(html("p", { class: "ab-quiet" }, "What ran appears here after sampling."));
-  watchResults(node, ({ text }) => {
-    panel.show(...text.split("\n\n").map(samplerRun));
+  const panel = new Panel(node, "report", { width: 400, height: 48 });
+  panel.show(html("p", { class: "ab-quiet" }, NO_REPORT));
+  watchResults(node, ({ text, isEarlier }) => {
+    const age = isEarlier && html("p", { class: "ab-quiet ab-age" }, "From an earlier run");
+    panel.show(age, ...text.split("\n\n").map(samplerRun));
     panel.grow(MAX_HEIGHT);
   });
 }

@@ -33,6 +33,14 @@ export function storeResult(workflow, type, id, result) {
   showResults(key);
 }
 
+/** Adds `fields` to the result of every node of this type in the open workflow. */
+export function amendResults(type, fields) {
+  for (const [id] of walk(rootGraph())) {
+    const result = results.get(keyOf(rootGraph().id, type, id));
+    if (result) storeResult(null, type, id, { ...result, ...fields });
+  }
+}
+
 /** Shows the open workflow's results: all of them, or the one stored under `only`. */
 export function showResults(only) {
   for (const [id, node] of walk(rootGraph())) {

@@ -8,6 +8,7 @@ import pytest
 import comfy_server
 from checkout import ROOT
 from distributions import make_registry_zip, make_repository, run
+from saved_workflows import EXAMPLES
 
 
 def unzip(repository, custom_nodes):
@@ -29,8 +30,9 @@ def test_an_installed_pack_loads_and_samples(comfyui, tmp_path, install):
         assert history["status"]["status_str"] == "success"
         assert "5x7x9" in server.log()
         assert server.request("/extensions").count(f"/extensions/{folder}/extension.js") == 1
-        examples = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.json"))
+        examples = sorted(path.stem for path in EXAMPLES.values())
         assert sorted(server.request("/workflow_templates")[folder]) == examples
+        assert server.request("/attention_backends/preview", {"windows": "dense"})["density"] == 1
 
 
 def test_comfyui_reads_the_registry_metadata():
@@ -39,5 +41,6 @@ def test_comfyui_reads_the_registry_metadata():
     config = extract_node_configuration(str(ROOT))
     assert (config.project.name, config.tool_comfy.display_name) == ("attention-backends", "Attention Backends")
     assert config.project.supported_os == ["OS Independent"]
+    assert config.project.supported_comfyui_version == ">=0.3.64"
     assert config.project.dependencies == []
     assert config.tool_comfy.web is None  # with WEB_DIRECTORY too, the scripts would load twice

@@ -33,10 +33,10 @@ def chromium():
 
 
 class Editor:
-    def __init__(self, browser, server, *, vue=False, theme="dark", size=(1600, 1000), scale=1):
+    def __init__(self, browser, server, *, vue=False):
         self.vue, self.errors = vue, []
-        server.request("/settings", QUIET_SETTINGS | {"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme})
-        self.page = browser.new_page(viewport={"width": size[0], "height": size[1]}, device_scale_factor=scale)
+        server.request("/settings", QUIET_SETTINGS | {"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": "dark"})
+        self.page = browser.new_page(viewport={"width": 1600, "height": 1000})
         self.page.set_default_timeout(PATIENCE_MS)
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
         self.page.on("console", self._note_error)

@@ -9,11 +9,15 @@ from playwright.sync_api import expect
 MARKUP = "<img src=x onerror=window.ran=1>"
 
 
-def add_sampling_graph(editor):
+def add_sampling_graph(editor, with_mouse=False):
     editor.look_at(-90, -140)
-    settings = editor.search_and_add("Sliding Tile Settings", [0, 0])
-    patch = editor.search_and_add("Attention Backend", [480, 300])
-    editor.drag_link(settings, patch, "settings")
+    if with_mouse:
+        settings = editor.search_and_add("Sliding Tile Settings", [0, 0])
+        patch = editor.search_and_add("Attention Backend", [480, 300])
+        editor.drag_link(settings, patch, "settings")
+    else:  # quicker
+        settings, patch = editor.add("SlidingTileSettings", [0, 0]), editor.add("AttentionBackendPatch", [480, 300])
+        editor.connect(settings, 0, patch, "settings")
     editor.set(settings, min_tokens=0, start_percent=0)
     editor.set(patch, backend="sliding_tile")
     tiny = editor.add("TinyModel", [480, 0], size="9,24,40")
@@ -78,7 +82,7 @@ def test_the_picture_follows_the_typing_and_markup_stays_text(editor):
 
 
 def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server):
-    page, graph = editor.page, add_sampling_graph(editor)
+    page, graph = editor.page, add_sampling_graph(editor, with_mouse=True)
     editor.set(graph.sampler, control_after_generate="fixed")
     editor.type_windows("auto # my comment")
     workflow_before, prompt_before = editor.export()
@@ -95,9 +99,12 @@ def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server
     editor.wait_until_node_holds(graph.patch, report)
     editor.wait_until_node_holds(graph.settings, picture)
 
+    editor.run()  # nothing runs again
+    expect(report).to_contain_text("From an earlier run")
     editor.set(graph.sampler, steps=3)  # only the sampler runs again
     editor.run()
     expect(report).to_contain_text("Sparse steps: 3 of 3")
+    expect(report).not_to_contain_text("From an earlier run")
     editor.set(graph.sampler, steps=2)
 
     name = f"saved-{random.getrandbits(32)}"
