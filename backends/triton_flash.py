@@ -7,14 +7,23 @@ import torch
 from torch import Tensor
 
 from .contract import Backend, Call, Sequences
-from .kernels.launch import LOG2_E, head_constants, kernel_ready, on_device, run_first_that_fits, unit_strides
+from .kernels.launch import (
+    COMPILE_OPTIONS,
+    LOG2_E,
+    head_constants,
+    kernel_ready,
+    on_device,
+    run_first_that_fits,
+    unit_strides,
+)
 from .kernels.launch_settings import Launch, architecture_of, target_of
 from .kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
 from .sliding_tile import executors
 from .sliding_tile.call import SparseCall
-from .sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenLayout
+from .sliding_tile.geometry import DENSE_WINDOW, TokenLayout, tiling_of
 
-HOPPER_MIN_TOKENS = 4096  # below this, packing and its launches cost more than the Hopper kernel gains
+HOPPER_MIN_TOKENS = 4096  # with fewer tokens, or fewer scores, packing costs more than the Hopper kernel gains
+HOPPER_MIN_SCORES = 2**30
 HOPPER_WINS_TOKENS = 16384  # from here on it is faster than cuDNN
 
 
@@ -52,7 +61,7 @@ def attend_with(call: Call, sequences: Sequences | None, launch: Launch) -> Tens
             heads=heads, heads_per_kv=heads // k.shape[1], query_count=query_count, key_count=k.shape[2],
             scale=call.scale * LOG2_E, **head_constants(dim),
             BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, CAUSAL=call.causal,
-            num_warps=launch.warps, num_stages=launch.stages,
+            num_warps=launch.warps, num_stages=launch.stages, **COMPILE_OPTIONS,
         )  # fmt: skip
     return out
 
@@ -68,6 +77,7 @@ def _suits_hopper(call: Call) -> bool:
     q = call.q
     return (
         q.shape[2] == call.k.shape[2] >= HOPPER_MIN_TOKENS
+        and q.shape[1] * q.shape[2] ** 2 >= HOPPER_MIN_SCORES
         and (call.mask is None or call.has_key_mask)
         and not call.causal
         and call.alibi_slopes is None
@@ -83,7 +93,7 @@ def _attend(call: Call) -> Tensor:
     if not _runs_on_hopper(call):
         return _attend_portable(call)
     _, heads, tokens, _ = call.q.shape
-    tiling = Tiling(TokenLayout((1, 1, tokens)), (1, 1, tokens))
+    tiling = tiling_of(TokenLayout((1, 1, tokens)), (1, 1, tokens))
     return executors.HOPPER.attend(SparseCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
 
 
@@ -126,6 +136,7 @@ def beats_sdpa(call: Call) -> bool:
     """Whether we were measured to be faster than PyTorch's best kernel on such a call, and can take it."""
     return (
         call.q.shape[2] >= HOPPER_WINS_TOKENS
+        and (call.q.shape[3] == 128 or call.mask is not None)  # at heads of 64, cuDNN is level with us
         and _suits_hopper(call)
         and not (triton_declines(call) or _unavailable("NVIDIA", call.q.device))
         and _runs_on_hopper(call)

@@ -2,6 +2,7 @@
 
 One warp streams key and value blocks through a ring in shared memory. Two warp groups take 64 queries each, and overlap
 a block's softmax with the previous block's value product; plain Triton cannot express that overlap.
+`softmax` explains `FIXED_PEAK`.
 """
 
 from triton.experimental import gluon
@@ -16,13 +17,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from . import block_table
 from .block_table import HEAD_ROW, ITEM_HEADER
-from .softmax import LOWEST_PEAK
+from .hopper_registers import as_operand, computed_now, decay_rows, paired, scale_rows
+from .softmax import HEADROOM, LARGEST_SUM, LOWEST_PEAK
 
 BLOCK = gl.constexpr(128)  # queries of an item, and keys of a block
 HALF = gl.constexpr(64)  # queries of a warp group
+STAGES = gl.constexpr(3)
+PEAK_SLACK = gl.constexpr(6.0)  # a moving peak may lag by this many powers of two, so most blocks rescale nothing
 SCORES = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16-byte accesses along a token
 
+load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
 locate_item = gluon.jit(block_table.locate_item.fn)
 read_item = gluon.jit(block_table.read_item.fn)
 
@@ -30,21 +35,26 @@ read_item = gluon.jit(block_table.read_item.fn)
 @gluon.jit
 def stream_blocks(
     packed_k: gl.tensor, packed_v: gl.tensor, ring: gl.tuple, starts: gl.tensor, blocks: gl.tensor,
-    head_row: gl.tensor,
+    head_row: gl.tensor, AGAIN: gl.constexpr,
 ) -> None:  # fmt: skip
-    k_ring, v_ring, k_full, v_full, k_free, v_free, _turn = ring
-    STAGES: gl.constexpr = k_ring.shape[0]
+    k_ring, v_ring, k_full, v_full, k_free, v_free = ring
     BYTES: gl.constexpr = BLOCK * k_ring.shape[2] * 2
     for i in range(blocks):
         row = head_row + gl.load(starts + i)
-        stage = i % STAGES
-        phase = ((i // STAGES) & 1) ^ 1
+        turn = blocks + i if AGAIN else i
+        stage = turn % STAGES
+        phase = ((turn // STAGES) & 1) ^ 1
         mbarrier.wait(k_free.index(stage), phase)
         mbarrier.expect(k_full.index(stage), BYTES)
-        tma.async_copy_global_to_shared(packed_k, [row, 0], k_full.index(stage), k_ring.index(stage))
+        load_async(packed_k, [row, 0], k_full.index(stage), k_ring.index(stage))
         mbarrier.wait(v_free.index(stage), phase)
         mbarrier.expect(v_full.index(stage), BYTES)
-        tma.async_copy_global_to_shared(packed_v, [row, 0], v_full.index(stage), v_ring.index(stage))
+        load_async(packed_v, [row, 0], v_full.index(stage), v_ring.index(stage))
+
+
+@gluon.jit
+def wait_until_full(full: gl.tensor, turn: gl.tensor) -> None:
+    mbarrier.wait(full.index(turn % STAGES), (turn // STAGES) & 1)
 
 
 @gluon.jit
@@ -62,89 +72,108 @@ def block_bias(lists: gl.tuple, packed_bias: gl.tensor, i: gl.tensor, scale: gl.
 
 @gluon.jit
 def absorb_block(
-    state: gl.tuple, queries: gl.tensor, ring: gl.tuple, i: gl.tensor, bias: gl.tensor, scale: gl.tensor,
-    BIASED: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.constexpr,
+    state: gl.tuple, queries: gl.tensor, ring: gl.tuple, turn: gl.tensor, bias: gl.tensor, scale: gl.tensor,
+    BIASED: gl.constexpr, FIXED_PEAK: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Score block `i` and take its softmax, while the tensor cores multiply the weights of block `i - 1`."""
-    acc, weights, peak, total = state
-    k_ring, v_ring, k_full, v_full, k_free, v_free, turn = ring
-    STAGES: gl.constexpr = k_ring.shape[0]
-    now = i % STAGES
-    before = (i - 1) % STAGES
-    mbarrier.wait(k_full.index(now), (i // STAGES) & 1)
-    if TURNS:
-        mbarrier.wait(turn.index(GROUP), (i + GROUP) & 1)
+    """Score the ring's next block and take its softmax, while the tensor cores multiply the previous one's weights."""
+    acc, pairs, peak, total = state
+    k_ring, v_ring, k_full, v_full, k_free, v_free = ring
+    now = turn % STAGES
+    before = (turn - 1) % STAGES
+    weights = as_operand(pairs, acc, v_ring.dtype)
+    wait_until_full(k_full, turn)
     scoring = warpgroup_mma(queries, k_ring.index(now).permute((1, 0)), bias, use_acc=BIASED, is_async=True)
-    mbarrier.wait(v_full.index(before), ((i - 1) // STAGES) & 1)
     summing = warpgroup_mma(weights, v_ring.index(before), acc, is_async=True)
-    if TURNS:
-        mbarrier.arrive(turn.index(1 - GROUP))
     scores = warpgroup_mma_wait(1, deps=[scoring])
     mbarrier.arrive(k_free.index(now))
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-    powers = gl.exp2(scores * scale - new_peak[:, None])
-    decay = gl.exp2(peak - new_peak)
-    total = total * decay + gl.sum(powers, 1)
+    if not FIXED_PEAK:
+        block_peak = gl.max(scores, 1) * scale
+        new_peak = gl.where(block_peak > peak + PEAK_SLACK, block_peak, peak)
+        decay = gl.exp2(peak - new_peak)
+        peak = new_peak
+        total *= decay
+    powers = gl.exp2(scores * scale - peak[:, None])
+    # The assembler hoists the wait for the product above the softmax, unless a loop such as this wait parts them.
+    total = computed_now(total + gl.sum(powers, 1))
+    wait_until_full(v_full, turn)
     acc, weights = warpgroup_mma_wait(0, deps=[summing, weights])
     mbarrier.arrive(v_free.index(before))
-    acc = acc * gl.convert_layout(decay, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return acc, gl.convert_layout(powers.to(weights.dtype), weights.type.layout), new_peak, total
+    if not FIXED_PEAK:
+        acc = decay_rows(acc, decay)
+    return acc, paired(powers, v_ring.dtype), peak, total
 
 
 @gluon.jit
 def attend_half(
-    tensors: gl.tuple, staging: gl.tensor, ring: gl.tuple, lists: gl.tuple, scale: gl.tensor,
-    GROUP: gl.constexpr, Q_REGISTERS: gl.constexpr, TURNS: gl.constexpr,
+    tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, lists: gl.tuple, scale: gl.tensor,
+    GROUP: gl.constexpr, FIXED_PEAK: gl.constexpr, AGAIN: gl.constexpr,
 ) -> None:  # fmt: skip
+    """With a fixed peak, it leaves in `sizes` how large each row's sums grew. `AGAIN` is a second walk of the list."""
     q, q_token, out, out_token, positions, packed_bias = tensors
-    k_ring, v_ring, k_full, v_full, k_free, _v_free, _turn = ring
+    k_ring, v_ring, k_full, v_full, k_free, v_free = ring
     _starts, _bits, _whole, unbiased, blocks = lists
-    STAGES: gl.constexpr = k_ring.shape[0]
     DIM: gl.constexpr = k_ring.shape[2]
     ACC: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, DIM, 16])
     positions += GROUP * HALF + gl.arange(0, HALF, gl.SliceLayout(1, ROWS))
     cols = gl.arange(0, DIM, gl.SliceLayout(0, ROWS))[None, :]
     buffer = staging.index(GROUP)
+    first = blocks if AGAIN else gl.to_tensor(0)
 
     token = gl.load(positions).to(gl.int64)[:, None]
     buffer.store(gl.load(q + token * q_token * 8 + cols, token >= 0, 0.0))
-    if Q_REGISTERS:
-        queries = buffer.load(gl.DotOperandLayout(operand_index=0, parent=SCORES, k_width=2))
-    else:
-        fence_async_shared()
-        queries = buffer
+    fence_async_shared()
 
     bias = block_bias(lists, packed_bias, 0, scale)
-    mbarrier.wait(k_full.index(0), 0)
-    scores = warpgroup_mma(queries, k_ring.index(0).permute((1, 0)), bias)
-    mbarrier.arrive(k_free.index(0))
+    wait_until_full(k_full, first)
+    scores = warpgroup_mma(buffer, k_ring.index(first % STAGES).permute((1, 0)), bias)
+    mbarrier.arrive(k_free.index(first % STAGES))
     peak = gl.maximum(gl.max(scores, 1) * scale, LOWEST_PEAK)
+    if FIXED_PEAK:
+        peak += HEADROOM
     powers = gl.exp2(scores * scale - peak[:, None])
-    weights = gl.convert_layout(powers.to(k_ring.dtype), gl.DotOperandLayout(operand_index=0, parent=ACC, k_width=2))
-    state = (gl.zeros([HALF, DIM], gl.float32, ACC), weights, peak, gl.sum(powers, 1))
+    state = (gl.zeros([HALF, DIM], gl.float32, ACC), paired(powers, v_ring.dtype), peak, gl.sum(powers, 1))
+    wait_until_full(v_full, first)
 
-    unused = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
-    for i in range(1, unbiased):
-        state = absorb_block(state, queries, ring, i, unused, scale, False, GROUP, TURNS)
-    for i in range(gl.maximum(unbiased, 1), blocks):
-        state = absorb_block(
-            state, queries, ring, i, block_bias(lists, packed_bias, i, scale), scale, True, GROUP, TURNS
-        )
+    if not AGAIN:
+        unused = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
+        for i in range(1, unbiased):
+            state = absorb_block(state, buffer, ring, i, unused, scale, False, FIXED_PEAK)
+    for i in range(1 if AGAIN else gl.maximum(unbiased, 1), blocks):
+        bias = block_bias(lists, packed_bias, i, scale)
+        state = absorb_block(state, buffer, ring, first + i, bias, scale, True, FIXED_PEAK)
 
-    acc, weights, peak, total = state
-    last = blocks - 1
+    acc, pairs, peak, total = state
     token = gl.load(positions, volatile=True).to(gl.int64)[:, None]  # read again, to hold no registers in the loops
-    mbarrier.wait(v_full.index(last % STAGES), (last // STAGES) & 1)
-    acc = warpgroup_mma(weights, v_ring.index(last % STAGES), acc)
-    share = gl.convert_layout(1.0 / gl.where(total == 0, 1.0, total), gl.SliceLayout(1, ACC))
-    buffer.store((acc * share[:, None]).to(k_ring.dtype))
+    last = (first + blocks - 1) % STAGES
+    acc = warpgroup_mma(as_operand(pairs, acc, v_ring.dtype), v_ring.index(last), acc)
+    if FIXED_PEAK:
+        mbarrier.arrive(v_free.index(last))
+        sizes.slice(GROUP * HALF, HALF).store(gl.sum(gl.abs(acc), 1) + gl.convert_layout(total, gl.SliceLayout(1, ACC)))
+    buffer.store(scale_rows(acc, 1.0 / gl.where(total == 0, 1.0, total)).to(v_ring.dtype))
     gl.store(out + token * out_token * 8 + cols, buffer.load(ROWS), token >= 0)
 
 
 @gluon.jit
-def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
+def walk_list(
+    tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, lists: gl.tuple, scale: gl.tensor,
+    packed_k: gl.tensor, packed_v: gl.tensor, head_row: gl.tensor, FIXED_PEAK: gl.constexpr, AGAIN: gl.constexpr,
+) -> None:  # fmt: skip
+    gl.warp_specialize(
+        [
+            (attend_half, (tensors, staging, sizes, ring, lists, scale, gl.constexpr(0), FIXED_PEAK, AGAIN)),
+            (attend_half, (tensors, staging, sizes, ring, lists, scale, gl.constexpr(1), FIXED_PEAK, AGAIN)),
+            (stream_blocks, (packed_k, packed_v, ring, lists[0], lists[4], head_row, AGAIN)),
+        ],
+        [4, 1],
+        [232, 40],  # registers for each thread
+    )
+
+
+@gluon.jit
+def make_barriers(ARRIVALS: gl.constexpr) -> gl.tensor:
+    """Make none that goes unused: the compiler would lend its memory to the warps' arguments, and the two race."""
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(STAGES):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
     return barriers
 
@@ -159,7 +188,7 @@ def attend_blocks(
     heads: gl.tensor, tables: gl.tensor, limits: gl.tensor,
     q_head: gl.tensor, q_token: gl.tensor, out_head: gl.tensor, out_token: gl.tensor,
     rows: gl.tensor, slots: gl.tensor, long_items: gl.tensor, other_items: gl.tensor, scale: gl.tensor,
-    DIM: gl.constexpr, STAGES: gl.constexpr, Q_REGISTERS: gl.constexpr, TURNS: gl.constexpr,
+    DIM: gl.constexpr, FIXED_PEAK: gl.constexpr,
 ) -> None:  # fmt: skip
     """One item of one head. Strides count units of 8 elements."""
     slot, index = locate_item(gl.program_id(0), slots, long_items, other_items)
@@ -177,21 +206,15 @@ def attend_blocks(
             packed_bias,
         )
         staging = gl.allocate_shared_memory(packed_k.dtype, [2, HALF, DIM], packed_k.layout)
+        sizes = gl.allocate_shared_memory(gl.float32, [BLOCK], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         ring = (
             gl.allocate_shared_memory(packed_k.dtype, [STAGES, BLOCK, DIM], packed_k.layout),
             gl.allocate_shared_memory(packed_v.dtype, [STAGES, BLOCK, DIM], packed_v.layout),
-            make_barriers(STAGES, 1),
-            make_barriers(STAGES, 1),
-            make_barriers(STAGES, 2),
-            make_barriers(STAGES, 2),
-            make_barriers(2, 1),
-        )
-        gl.warp_specialize(
-            [
-                (attend_half, (tensors, staging, ring, lists, scale, gl.constexpr(0), Q_REGISTERS, TURNS)),
-                (attend_half, (tensors, staging, ring, lists, scale, gl.constexpr(1), Q_REGISTERS, TURNS)),
-                (stream_blocks, (packed_k, packed_v, ring, lists[0], lists[4], slot * rows)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+            make_barriers(1), make_barriers(1), make_barriers(2), make_barriers(2),
+        )  # fmt: skip
+        walk_list(tensors, staging, sizes, ring, lists, scale, packed_k, packed_v, slot * rows, FIXED_PEAK, False)
+        if FIXED_PEAK:
+            in_range = sizes.load(gl.BlockedLayout([4], [32], [4], [0])) < LARGEST_SUM
+            if gl.min(in_range.to(gl.int32), 0) == 0:
+                walk_list(tensors, staging, sizes, ring, lists, scale, packed_k, packed_v, slot * rows, False, True)
+            sizes._keep_alive()  # or the second walk's arguments take its memory while slower warps still read it

@@ -51,7 +51,6 @@ _AMPERE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
 _CONSUMER = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(64, 32, 4, 2))
 _CONSUMER_INT8 = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
 _HOPPER = (Launch(128, 64, 4, 3, True), Launch(128, 64, 4, 2, True), Launch(128, 64, 8, 2, True))
-_HOPPER_INT8 = (Launch(128, 64, 4, 3, True), Launch(128, 64, 4, 3, True), Launch(128, 64, 8, 2, True))
 _HOPPER_DENSE = (Launch(128, 64, 4, 3), Launch(128, 128, 8, 3), Launch(128, 64, 8, 2))
 _BLACKWELL = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(128, 32, 8, 2))
 _CDNA = (Launch(128, 64, 4, 1), Launch(128, 64, 4, 1), Launch(64, 32, 4, 1))
@@ -62,7 +61,7 @@ ARCHITECTURES = (
     Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
     Architecture("sm_80", ("sm_80",), 163 * KIB, _AMPERE, _AMPERE),
     Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER_INT8),
-    Architecture("sm_90", ("sm_90",), 227 * KIB, _HOPPER, _HOPPER_INT8, dense_launches=_HOPPER_DENSE),
+    Architecture("sm_90", ("sm_90",), 227 * KIB, _HOPPER, _HOPPER, dense_launches=_HOPPER_DENSE),
     Architecture("sm_100", ("sm_100",), 227 * KIB, _BLACKWELL),
     Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER_INT8),
     Architecture("CDNA 2", ("gfx90a",), 64 * KIB, _CDNA),

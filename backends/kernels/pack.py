@@ -8,7 +8,8 @@ from .block_table import HEAD_ROW
 
 @triton.jit(
     do_not_specialize=[
-        "key_bias", "order", "k_head", "k_token", "v_head", "v_token", "heads_per_kv", "rows", "summary_row", "summaries",
+        "key_bias", "order", "k_head", "k_token", "v_head", "v_token",
+        "heads_per_kv", "rows", "summary_row", "summaries",
     ]
 )  # fmt: skip
 def pack_keys(

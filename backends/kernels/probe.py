@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .launch import COMPILE_OPTIONS
+
 
 @triton.jit
 def _count_up(out: tl.tensor) -> None:
@@ -12,5 +14,5 @@ def _count_up(out: tl.tensor) -> None:
 
 def count_up(device: torch.device) -> torch.Tensor:
     out = torch.zeros(16, dtype=torch.int32, device=device)
-    _count_up[(1,)](out)
+    _count_up[(1,)](out, **COMPILE_OPTIONS)
     return out

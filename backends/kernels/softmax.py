@@ -1,10 +1,18 @@
-"""The inner loop that the dense and the block-list kernel share: online softmax, in powers of two."""
+"""The inner loop that the kernels share: online softmax, in powers of two.
+
+Softmax subtracts a peak only to keep its weights in range, and bfloat16 has the range of float32. So with `FIXED_PEAK`
+the first block's peak serves for all blocks, and the loop neither tracks a maximum nor rescales. It cannot lie above
+the true peak, so nothing that matters underflows. Queries that overflow, which takes a score about 100 above the first
+block's highest, are computed again with a moving peak. The result is exact either way.
+"""
 
 import triton
 import triton.language as tl
 
 # Finite, so that a block with no visible key gives weights of zero instead of NaN.
 LOWEST_PEAK = tl.constexpr(-3.0e38)
+HEADROOM = tl.constexpr(32.0)  # added to a fixed peak, since its risk is all on one side
+LARGEST_SUM = tl.constexpr(1.0e37)  # leaves room for a reciprocal; infinity and NaN fail the comparison too
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -16,17 +24,27 @@ def start_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def absorb_block(
-    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, scores: tl.tensor, row_scale: tl.tensor, values: tl.tensor
-) -> tl.tensor:
+    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, scores: tl.tensor, row_scale: tl.tensor, values: tl.tensor,
+    FIXED_PEAK: tl.constexpr = False,
+) -> tl.tensor:  # fmt: skip
     """Take in one block of keys, whose logits are `scores * row_scale`.
 
     The scale, which must be positive, is applied after the maximum: it then fuses with the subtraction.
     """
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * row_scale)
-    weights = tl.exp2(scores * row_scale[:, None] - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None])
-    return acc, new_peak, total * decay + tl.sum(weights, 1)
+    if not FIXED_PEAK:
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * row_scale)
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+    weights = tl.exp2(scores * row_scale[:, None] - peak[:, None])
+    if not FIXED_PEAK:
+        acc *= decay[:, None]
+        total *= decay
+    return tl.dot(weights.to(values.dtype), values, acc), peak, total + tl.sum(weights, 1)
+
+
+@triton.jit
+def overflowed(acc: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(tl.sum(tl.abs(acc), 1) + total < LARGEST_SUM, 0, 1), 0) != 0
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..contract import Call
-from ..kernels.launch import head_constants, kernel_ready, on_device, unit_strides
+from ..kernels.launch import COMPILE_OPTIONS, head_constants, kernel_ready, on_device, unit_strides
 from ..kernels.launch_settings import architecture_of
 from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
 from .query_sample import SAMPLED_QUERIES
@@ -91,9 +91,11 @@ def in_triton(q: Tensor, k: Tensor, v: Tensor, keys: Blocks) -> BlockSoftmax:
         )
     with on_device(q.device):
         attend_each_block[(heads, blocks)](
-            call.q, call.k, call.v, keys.tokens, keys.bias, keys.pooling, means, log_masses, pooled_scores, pooled_values,
+            call.q, call.k, call.v, keys.tokens, keys.bias, keys.pooling,
+            means, log_masses, pooled_scores, pooled_values,
             *unit_strides(call.k)[1:], *unit_strides(call.v)[1:], queries, width, groups, **head_constants(dim),
             QUERIES=SAMPLED_QUERIES, GROUPS=KERNEL_GROUPS, STEP=32, num_warps=4 if dim <= 128 else 8, num_stages=1,
+            **COMPILE_OPTIONS,
         )  # fmt: skip
     return BlockSoftmax(means, log_masses, pooled_scores, pooled_values)
 

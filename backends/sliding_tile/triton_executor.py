@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from ..contract import Call
-from ..kernels.launch import LOG2_E, head_constants, kernel_ready, on_device, run_first_that_fits, unit_strides
+from ..kernels.launch import (
+    COMPILE_OPTIONS,
+    LOG2_E,
+    head_constants,
+    kernel_ready,
+    on_device,
+    run_first_that_fits,
+    unit_strides,
+)
 from ..kernels.launch_settings import Launch, architecture_of
 from .call import SparseCall
 from .geometry import SUMMARY_TOKENS, Tiling
@@ -21,6 +29,7 @@ PACKED_SHARE_OF_Q = 0.42  # with the tables, this keeps the extra memory under h
 SMALL_PACK_BYTES = 64 << 20  # a smaller pack saves nothing that matters, and its launch would not fill the GPU
 NO_LIMIT = 1 << 30
 MEAN_SAMPLES = 512
+FIXED_PEAK_DTYPES = (torch.bfloat16,)  # float16 weights would overflow so often that nothing was gained
 
 
 @dataclass(frozen=True)
@@ -100,8 +109,12 @@ def _quantized(packed: Packed, slots: int, block_keys: int) -> Packed:
     int8_k = packed.k.new_empty(slots * rows, width, dtype=torch.int8)
     scales = packed.bias.new_empty(slots * rows // block_keys)
     spacing = math.ceil(rows / MEAN_SAMPLES)
-    sample_key_means[(slots, width // 16)](packed.k, packed.bias, means, rows, spacing, width, MEAN_SAMPLES)
-    quantize_keys[(rows // block_keys, slots)](packed.k, packed.bias, means, int8_k, scales, width, block_keys)
+    sample_key_means[(slots, width // 16)](
+        packed.k, packed.bias, means, rows, spacing, width, MEAN_SAMPLES, **COMPILE_OPTIONS
+    )
+    quantize_keys[(rows // block_keys, slots)](
+        packed.k, packed.bias, means, int8_k, scales, width, block_keys, **COMPILE_OPTIONS
+    )
     return replace(packed, k=int8_k, block_scales=scales)
 
 
@@ -112,7 +125,10 @@ def _attend(sparse: SparseCall, shape: BlockShape, start: Starter) -> Tensor:
     q, k, v, out = call.q, call.k, call.v, call.new_output()
     constants = head_constants(q.shape[3])
     layout = PackedRows.of(tiling, sparse.summarize)
-    tables = [block_table(tiling, tiling.extent(x), sparse.summarize, shape, q.device) for x in sparse.windows]
+    by_window = {
+        x: block_table(tiling, tiling.extent(x), sparse.summarize, shape, q.device) for x in set(sparse.windows)
+    }
+    tables = [by_window[window] for window in sparse.windows]
     bytes_per_head = layout.rows * constants["WIDTH"] * (5 if shape.aligned else 4)
     packs = _deal_heads(tables, bytes_per_head, q.numel() * q.element_size())
     joined, head_rows = _upload_heads(tables, packs)
@@ -126,7 +142,7 @@ def _attend(sparse: SparseCall, shape: BlockShape, start: Starter) -> Tensor:
             pack_keys[(len(group_bounds) - 1, len(pack))](
                 k[entry], v[entry], bias, packed.k, packed.v, packed.bias, heads, key_order, group_bounds,
                 *unit_strides(k)[1:], *unit_strides(v)[1:], q.shape[1] // k.shape[1],
-                layout.rows, layout.summary_row, layout.summaries, **constants, STEP=32,
+                layout.rows, layout.summary_row, layout.summaries, **constants, STEP=32, **COMPILE_OPTIONS,
             )  # fmt: skip
             items = max(tables[head].items for head in pack)
             shared = {
@@ -134,7 +150,7 @@ def _attend(sparse: SparseCall, shape: BlockShape, start: Starter) -> Tensor:
                 "heads": heads, "tables": joined, "limits": limits,
                 "q_head": q_head, "q_token": q_token, "out_head": out_head, "out_token": out_token,
                 "rows": layout.rows, "slots": len(pack), "long_items": long_items, "other_items": items - long_items,
-                "scale": call.scale * LOG2_E,
+                "scale": call.scale * LOG2_E, "FIXED_PEAK": q.dtype in FIXED_PEAK_DTYPES, **COMPILE_OPTIONS,
             }  # fmt: skip
             start(items * len(pack), _quantized(packed, len(pack), shape.keys) if shape.aligned else packed, shared)
     return out
@@ -153,7 +169,7 @@ def attend_portable_with(sparse: SparseCall, launch: Launch) -> Tensor:
             k, v = (TensorDescriptor.from_tensor(x, [launch.block_n, constants["WIDTH"]]) for x in (k, v))
         attend_blocks[(programs,)](
             packed_k=k, packed_v=v, block_scales=packed.block_scales, **shared, **constants,
-            BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, DESCRIPTORS=launch.descriptors, QK_8BIT=sparse.qk_8bit,
+            BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, DESCRIPTORS=launch.descriptors,
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip
 
@@ -168,7 +184,7 @@ def attend_portable(sparse: SparseCall) -> Tensor:
     return run_first_that_fits(variant, launches, lambda launch: attend_portable_with(sparse, launch))
 
 
-def attend_hopper(sparse: SparseCall, **tuning: Any) -> Tensor:
+def attend_hopper(sparse: SparseCall) -> Tensor:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -176,11 +192,10 @@ def attend_hopper(sparse: SparseCall, **tuning: Any) -> Tensor:
 
     dim = sparse.dense.q.shape[3]
     layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    tuning = {"STAGES": 3, "Q_REGISTERS": False, "TURNS": False, **tuning}
 
     def start(programs: int, packed: Packed, shared: dict[str, Any]) -> None:
         k, v = (TensorDescriptor.from_tensor(x, [BLOCK.value, dim], layout) for x in (packed.k, packed.v))
-        attend_blocks[(programs,)](packed_k=k, packed_v=v, **shared, DIM=dim, **tuning, num_warps=4, maxnreg=168)
+        attend_blocks[(programs,)](packed_k=k, packed_v=v, **shared, DIM=dim, num_warps=4, maxnreg=168)
 
     with on_device(sparse.dense.q.device):
         return _attend(sparse, BlockShape(BLOCK.value, BLOCK.value), start)

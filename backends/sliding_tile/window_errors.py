@@ -70,7 +70,7 @@ def _block_sums(softmax: BlockSoftmax, keys: Blocks) -> tuple[Tensor, ...]:
     """
     means, log_masses = softmax.means, softmax.log_masses
     (queries, heads, blocks), dim = log_masses.shape, means.shape[2]
-    masses = (log_masses - log_masses.amax(2, keepdim=True)).exp() * (keys.bias.amax(1) > -math.inf)
+    masses = log_masses.softmax(2) * (keys.bias.amax(1) > -math.inf)
     added = masses
     summary_sum, summary_mass = masses.new_zeros(queries, heads, dim), masses.new_zeros(queries, heads)
     if keys.pooling is not None:
@@ -80,11 +80,11 @@ def _block_sums(softmax: BlockSoftmax, keys: Blocks) -> tuple[Tensor, ...]:
         # Each summary's weight as a share of its tile's true weight. By Jensen's inequality, at most 1.
         logits = torch.addcdiv((counts / _POOLING_SCALE).log(), softmax.pooled_scores, divisors)
         shares = logits.sub_(log_masses[..., None]).clamp_(max=0).exp_()
-        pooled = softmax.pooled_values / divisors[..., None]
-        factors = shares.flatten(1, 2).transpose(0, 1), pooled.flatten(0, 1)
-        means.baddbmm_(*(x.to(means.dtype) for x in factors), alpha=-1)
+        pooled = (softmax.pooled_values / divisors[..., None]).to(means.dtype)
+        means.baddbmm_(shares.flatten(1, 2).transpose(0, 1).to(means.dtype), pooled.flatten(0, 1), alpha=-1)
         summaries = shares * masses[..., None]
-        summary_sum = torch.bmm(summaries.flatten(2).transpose(0, 1), pooled.flatten(1, 2)).transpose(0, 1)
+        summary_sum = torch.bmm(summaries.flatten(2).transpose(0, 1).to(means.dtype), pooled.flatten(1, 2))
+        summary_sum = summary_sum.transpose(0, 1).float()
         summary_masses = summaries.sum(3)
         summary_mass, added = summary_masses.sum(2), masses - summary_masses
     sums = masses.new_empty(queries, blocks, heads, dim)
@@ -100,11 +100,16 @@ def _visibility(
     tiles_t, tiles_h, tiles_w = tiling.tiles_thw
     coordinates = tiles // (tiles_h * tiles_w), tiles // tiles_w % tiles_h, tiles % tiles_w
     t, h, w = (
-        upload(torch.stack([axis_visibility(count, size)[at] for size in axis], 1).float(), device)
+        upload(_axis_table(count, tuple(axis))[at], device)
         for count, axis, at in zip(tiling.tiles_thw, sizes, coordinates, strict=True)
     )
     grid = _kronecker(_kronecker(t, h), w)
     return pad(grid, (0, blocks - tiles_t * tiles_h * tiles_w), value=1)
+
+
+@lru_cache(maxsize=12)
+def _axis_table(tiles: int, sizes: tuple[int, ...]) -> Tensor:
+    return torch.stack([axis_visibility(tiles, size) for size in sizes], 1).float()
 
 
 def _kronecker(a: Tensor, b: Tensor) -> Tensor:
