@@ -10,22 +10,52 @@ import torch
 import reference
 from attention_backends.backends.contract import Call
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER
-from attention_backends.backends.sliding_tile import executors, torch_executor, triton_executor
+from attention_backends.backends.sliding_tile import (
+    executors,
+    strip_executor,
+    torch_executor,
+    torch_kernels,
+    triton_executor,
+)
 from attention_backends.backends.sliding_tile.call import SparseCall
 from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenLayout
 
 ON_GPU = torch.cuda.is_available()
+ON_NVIDIA = ON_GPU and not torch.version.hip
 HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]  # the interpreter gets bfloat16 wrong
 INT8_TOLERANCE = 2e-2
 
 
-@pytest.fixture(params=["PLAIN", "PORTABLE", "PORTABLE_8BIT", "HOPPER"])
-def executor(request):
-    if request.param != "PLAIN":
+def with_log_totals(q, k, v, scale, bias=0):
+    scores = q.double() @ k.double().mT * scale + bias
+    return (scores.softmax(-1) @ v.double()).to(q.dtype), scores.logsumexp(-1).float()
+
+
+def simulated_ranges(q, k, v, starts, counts, longest, scale):
+    assert counts.max() == longest and (starts + counts).max() <= len(k)
+    items = [with_log_totals(x, k[a : a + n], v[a : a + n], scale) for x, a, n in zip(q, starts, counts, strict=True)]
+    return tuple(map(torch.stack, zip(*items, strict=True)))
+
+
+def simulated_biased(q, k, v, scale, bias):
+    return with_log_totals(q, k, v, scale, bias.to(q.dtype)[:, None, None])
+
+
+@pytest.fixture(params=["PLAIN", "PLAIN_STRIPS", "PLAIN_STRIPS without flash", "PORTABLE", "PORTABLE_8BIT", "HOPPER"])
+def executor(request, monkeypatch):
+    name, _, variant = request.param.partition(" ")
+    if not name.startswith("PLAIN"):
         pytest.importorskip("triton")
-    if request.param == "HOPPER" and not (ON_GPU and torch.cuda.get_device_capability() == (9, 0)):
+    if name == "HOPPER" and not (ON_GPU and torch.cuda.get_device_capability() == (9, 0)):
         pytest.skip("needs a Hopper GPU")
-    return getattr(executors, request.param)
+    if variant and not ON_NVIDIA:
+        pytest.skip("needs an NVIDIA GPU")
+    if variant:
+        monkeypatch.setattr(torch_kernels, "has_flash_kernel", lambda q: False)  # as on Windows
+    if name == "PLAIN_STRIPS" and not ON_NVIDIA:
+        monkeypatch.setattr(torch_kernels, "attend_ranges", simulated_ranges)
+        monkeypatch.setattr(torch_kernels, "attend_biased", simulated_biased)
+    return getattr(executors, name)
 
 
 def make(device, grid, tile, windows, before=0, after=0, batch=1, dim=64, dtype=HALVES[-1], summarize=False):
@@ -75,7 +105,7 @@ def random_mask(kind, batch, layout, dtype):
 def test_random_geometry(executor, device, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    large = ON_GPU or executor is executors.PLAIN
+    large = ON_GPU or executor in (executors.PLAIN, executors.PLAIN_STRIPS)
     grid = [rng.randint(1, most) for most in ((9, 22, 26) if large else (5, 9, 12))]
     tile = [rng.randint(least, most) for least, most in ((1, 6), (2, 8), (3, 9))]
     windows = [tuple(rng.choice([1, 1, 2, 3, 5, 99]) for _ in range(3)) for _ in range(4 if large else 2)]
@@ -102,6 +132,8 @@ def test_a_full_window_is_dense_attention(executor, device, summarize):
 def test_head_sizes(executor, device, dim):
     if executor is executors.HOPPER:
         pytest.skip("takes heads of 64 and 128")
+    if executor is executors.PLAIN_STRIPS and dim % 8:
+        pytest.skip("takes multiples of 8")
     check(executor, make(device, (3, 5, 9), (2, 4, 4), [(1, 3, 1)], before=2, dim=dim, summarize=True))
 
 
@@ -139,6 +171,26 @@ def test_scores_beyond_the_range_of_float16(executor, device):
     assert reference.relative_error(executor.attend(sparse), expected(sparse)) < 1e-2
 
 
+@pytest.mark.parametrize("jump", [8, 60, 95, 105, 115, 400])
+def test_a_late_score_far_above_the_first_blocks(executor, device, jump, monkeypatch):
+    """A fixed peak overflows for some queries and not for their neighbours. The interpreter tries it in float16."""
+    if executor is executors.PORTABLE_8BIT:
+        pytest.skip("8 bits cannot resolve scores this large")
+    monkeypatch.setattr(triton_executor, "FIXED_PEAK_DTYPES", HALVES[-1:])
+    sparse = make(device, (2, 8, 33), (2, 8, 8), [(1, 1, 3)], after=3, summarize=True)
+    q, k = sparse.dense.q, sparse.dense.k
+    q[..., 0] = k[..., 0] = 0
+    q[:, :, [3, 470, 530], 0], k[:, :, [17, 18, 494, 529], 0] = 8, jump
+    check(executor, sparse)
+
+
+@pytest.mark.parametrize("window", [(1, 3, 3), (3, 1, 5), (3, 5, 1), (5, 3, 99), (99, 99, 1)])
+def test_windows_that_slide_along_each_axis(executor, device, window):
+    if not ON_GPU and not executor.name.endswith("PyTorch"):
+        pytest.skip("slow in the interpreter, and the random geometries cover it")
+    check(executor, make(device, (13, 11, 13), (2, 2, 2), [window], before=3, summarize=True))
+
+
 def test_offsets_past_32_bits(executor, device):
     sparse = make(device, (2, 10, 13), (2, 4, 4), [(1, 3, 1)])
     storage = sparse.dense.q.new_empty(260, 1 << 23)  # untouched pages cost nothing
@@ -152,14 +204,15 @@ def test_heads_and_boxes_taken_a_few_at_a_time(executor, device, monkeypatch):
     monkeypatch.setattr(triton_executor, "SMALL_PACK_BYTES", 2 * 512 * 64 * 5)
     monkeypatch.setattr(torch_executor, "HEADS_BYTES", 1)
     monkeypatch.setattr(torch_executor, "GATHER_BYTES", 1)
+    monkeypatch.setattr(strip_executor, "GATHER_BYTES", 2**18)
     windows = [(1, 1, 1), DENSE_WINDOW, (1, 1, 1), (1, 3, 1), (1, 1, 1)]
     check(executor, make(device, (2, 8, 9), (2, 4, 4), windows, before=5, summarize=True))
 
 
 def test_float32_stays_float32(device):
     sparse = make(device, (5, 7, 9), (2, 4, 4), [(1, 1, 1), (3, 1, 3)], 4, 3, dtype=torch.float32, summarize=True)
-    assert executors.choose(sparse).name == "plain PyTorch"
-    check(executors.PLAIN, sparse)
+    assert "plain PyTorch" in executors.choose(sparse).name
+    check(executors.choose(sparse), sparse)
 
 
 def test_8bit_scores_survive_outlier_channels(device):

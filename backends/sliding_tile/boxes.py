@@ -1,7 +1,9 @@
 """The PyTorch executor's plan: boxes of queries that see one box of keys, batched by shape."""
 
 import itertools
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -17,16 +19,16 @@ class Boxes:
     """Boxes of one shape, as numbers of grid tokens in raster order: a box is its corner plus a common pattern."""
 
     corners: Tensor  # (boxes, 1)
-    frames: Tensor  # the pattern is every frame offset plus every offset within a frame
-    within_frame: Tensor
+    slices: Tensor  # the pattern is every slice's offset plus every offset within a slice
+    within_slice: Tensor
 
     @property
     def tokens(self) -> int:
-        return len(self.frames) * len(self.within_frame)
+        return len(self.slices) * len(self.within_slice)
 
     def indices(self) -> Tensor:
         """(boxes, tokens). Made when needed: kept for every window, these would take gigabytes."""
-        return ((self.corners + self.frames)[:, :, None] + self.within_frame).flatten(1)
+        return ((self.corners + self.slices)[:, :, None] + self.within_slice).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -36,23 +38,36 @@ class BoxBatch:
     far_summaries: Tensor | None  # (boxes, summaries)
 
 
-def _axis_spans(size: int, step: int, extent: int) -> list[list[tuple[int, range, range]]]:
-    """Number, query span and key span of each group on one axis, in lists of equal lengths."""
+Span = tuple[int, range, range]  # a query group's number on one axis, its queries there, and its keys
+
+
+def axis_spans(size: int, step: int, extent: int) -> list[Span]:
     starts = window_starts(-(-size // step), extent).tolist()
-    by_lengths = defaultdict(list)
+    spans = []
     for start in range(starts[-1] + 1):
         first = starts.index(start)
         queries = range(first * step, min(size, (first + starts.count(start)) * step))
-        keys = range(start * step, min(size, (start + extent) * step))
-        by_lengths[len(queries), len(keys)].append((start, queries, keys))
-    return list(by_lengths.values())
+        spans.append((start, queries, range(start * step, min(size, (start + extent) * step))))
+    return spans
 
 
-def _boxes(grid_thw: Thw, spans: list[tuple[range, ...]], device: torch.device) -> Boxes:
-    _, height, width = grid_thw
-    corners = torch.tensor([[(t.start * height + h.start) * width + w.start] for t, h, w in spans])
-    t, h, w = (torch.arange(len(span)) for span in spans[0])
-    return Boxes(corners.to(device), (t * height * width).to(device), (h[:, None] * width + w).flatten().to(device))
+def _by_lengths(spans: list[Span]) -> list[list[Span]]:
+    alike = defaultdict(list)
+    for span in spans:
+        alike[len(span[1]), len(span[2])].append(span)
+    return list(alike.values())
+
+
+def boxes_of(
+    grid_thw: Thw, spans: Sequence[Sequence[range]], device: torch.device, axes: Sequence[int] = (0, 1, 2)
+) -> Boxes:
+    """Each box has a span for each of `axes`, of which the first is outermost."""
+    strides = [math.prod(grid_thw[axis + 1 :]) for axis in axes]
+    corners = torch.tensor(
+        [[sum(span.start * stride for span, stride in zip(box, strides, strict=True))] for box in spans]
+    )
+    outer, middle, inner = (torch.arange(len(span)) * stride for span, stride in zip(spans[0], strides, strict=True))
+    return Boxes(corners.to(device), outer.to(device), (middle[:, None] + inner).flatten().to(device))
 
 
 @lru_cache(CACHED_WINDOWS)
@@ -63,10 +78,8 @@ def box_batches(tiling: Tiling, extent: Thw, summarize: bool, device: torch.devi
         groups_thw = (tiles - size + 1 for tiles, size in zip(tiling.tiles_thw, extent, strict=True))
         far = QueryGroups.of(tiling, extent).far_summaries().view(*groups_thw, -1)
     batches = []
-    for axes in itertools.product(*map(_axis_spans, grid_thw, tiling.tile_thw, extent)):
+    for axes in itertools.product(*map(_by_lengths, map(axis_spans, grid_thw, tiling.tile_thw, extent))):
         numbers, queries, keys = zip(*(zip(*box, strict=True) for box in itertools.product(*axes)), strict=True)
         far_here = None if far is None else far[torch.tensor(numbers).unbind(1)].to(device)
-        batches.append(
-            BoxBatch(_boxes(grid_thw, list(queries), device), _boxes(grid_thw, list(keys), device), far_here)
-        )
+        batches.append(BoxBatch(boxes_of(grid_thw, queries, device), boxes_of(grid_thw, keys, device), far_here))
     return tuple(batches)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..contract import Call
 from ..kernels.launch_settings import architecture_of, target_of
 from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
-from . import boxes, plan, torch_executor, triton_executor
+from . import boxes, plan, strip_executor, strips, torch_executor, torch_kernels, triton_executor
 from .call import SparseCall
 from .geometry import DENSE_WINDOW, Tiling, TokenLayout
 
@@ -25,6 +25,7 @@ class Executor:
 
 
 PLAIN = Executor("plain PyTorch", torch_executor.attend_torch)
+PLAIN_STRIPS = Executor("variable-length plain PyTorch", strip_executor.attend_strips)
 PORTABLE = Executor("portable Triton", lambda sparse: triton_executor.attend_portable(replace(sparse, qk_8bit=False)))
 PORTABLE_8BIT = Executor(
     "portable Triton, 8-bit scores", lambda sparse: triton_executor.attend_portable(replace(sparse, qk_8bit=True))
@@ -89,14 +90,14 @@ def choose(sparse: SparseCall) -> Executor:
     architecture = architecture_of(q.device)
     if architecture.name == "sm_75":
         notes.append("Triton cannot use the tensor cores of a card this old, and PyTorch can.")
-        return noted(PLAIN)
-    if reason := triton_declines(sparse.dense) or triton_unavailable(q.device):
+    elif reason := triton_declines(sparse.dense) or triton_unavailable(q.device):
         notes.append(reason)
-        return noted(PLAIN)
+    has_triton = not notes
     candidates = (
-        (HOPPER, fits_hopper(q)),
-        (PORTABLE_8BIT, sparse.qk_8bit and architecture.int8_launches is not None),
-        (PORTABLE, True),
+        (HOPPER, has_triton and fits_hopper(q)),
+        (PORTABLE_8BIT, has_triton and sparse.qk_8bit and architecture.int8_launches is not None),
+        (PORTABLE, has_triton),
+        (PLAIN_STRIPS, not torch.version.hip and torch_kernels.has_efficient_kernel(q)),
     )
     for executor in (executor for executor, applies in candidates if applies):
         failure = _failed_trial(executor, q.device, q.dtype, q.shape[3])
@@ -108,5 +109,11 @@ def choose(sparse: SparseCall) -> Executor:
 
 def release_caches() -> None:
     """Free every table that is kept on a device."""
-    for cached in (plan.block_table, triton_executor.pack_tables, boxes.box_batches, torch_executor.positions_of):
+    for cached in (
+        plan.block_table,
+        triton_executor.pack_tables,
+        boxes.box_batches,
+        strips.strips_of,
+        torch_executor.positions_of,
+    ):
         cached.cache_clear()

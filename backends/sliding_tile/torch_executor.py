@@ -8,14 +8,13 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..pytorch import PYTORCH
-from .box_attention import attend_boxes, attend_boxes_and_tail, has_flash_kernel
 from .boxes import BoxBatch, box_batches
 from .call import SparseCall
 from .geometry import Thw, Tiling
 from .key_bias import key_bias
+from .torch_kernels import attend_boxes
 
 HEADS_BYTES = 96 << 20  # of one tensor, for the heads that are worked on together
 GATHER_BYTES = 512 << 20  # of gathered keys and values; less would not fill a large GPU
@@ -29,6 +28,8 @@ class Positions:
 
     grid: Tensor  # of each grid token, in raster order
     others: Tensor  # of the global tokens
+    tile_order: Tensor  # of the grid tokens, summary group by summary group
+    group_bounds: Tensor  # in `tile_order`
     pooled: Tensor  # (summaries, longest group) of each group's tokens
     padding: Tensor  # True where a row of `pooled` is past its group's end
 
@@ -40,7 +41,14 @@ def positions_of(tiling: Tiling, device: torch.device) -> Positions:
     grid = tiling.order[raster_order.argsort()]
     rows = bounds[:-1, None] + torch.arange(int(bounds.diff().max()))
     pooled = tiling.order[torch.minimum(rows, bounds[1:, None] - 1)]
-    tensors = (grid, tiling.order[layout.video_tokens :], pooled, rows >= bounds[1:, None])
+    tensors = (
+        grid,
+        tiling.order[layout.video_tokens :],
+        tiling.order[: layout.video_tokens],
+        bounds,
+        pooled,
+        rows >= bounds[1:, None],
+    )
     return Positions(*(x.to(device) for x in tensors))
 
 
@@ -51,7 +59,6 @@ class Keys:
     k: Tensor
     v: Tensor
     bias: Tensor | None  # of each row; None where it would be all zeros
-    grid_is_biased: bool
 
 
 def _with_summaries(keys: Keys, positions: Positions) -> Keys:
@@ -73,30 +80,20 @@ def _gather(x: Tensor, rows: Tensor) -> Tensor:
 
 def _attend_batch(q: Tensor, keys: Keys, batch: BoxBatch, positions: Positions, scale: float, out: Tensor) -> None:
     query_rows, key_rows = positions.grid[batch.queries.indices()], positions.grid[batch.keys.indices()]
-    tail_rows, tail_bias = positions.others, None
+    tail_rows = positions.others
     if batch.far_summaries is not None:
         tail_rows = torch.cat([tail_rows, torch.arange(len(q), len(keys.k), device=q.device)])
-    if keys.bias is not None:
-        tail_bias = (keys.bias[tail_rows] - BIAS_SHIFT).expand(len(key_rows), -1)
-        if batch.far_summaries is not None:
-            tail_bias = tail_bias.masked_fill(pad(~batch.far_summaries, (len(positions.others), 0)), -math.inf)
-    tail_apart = tail_bias is not None and len(tail_rows) and not keys.grid_is_biased and has_flash_kernel(q[None])
-    if not tail_apart:
-        key_rows = torch.cat([key_rows, tail_rows.expand(len(key_rows), -1)], 1)
+    key_rows = torch.cat([key_rows, tail_rows.expand(len(key_rows), -1)], 1)
 
     calls = math.ceil(2 * key_rows.numel() * q[0].numel() * q.element_size() / GATHER_BYTES)
     step = math.ceil(len(key_rows) / calls)
     for first in range(0, len(key_rows), step):
         part = slice(first, first + step)
+        bias = None if keys.bias is None else keys.bias[key_rows[part]] - BIAS_SHIFT
+        if bias is not None and batch.far_summaries is not None:
+            bias[:, -batch.far_summaries.shape[1] :].masked_fill_(~batch.far_summaries[part], -math.inf)
         boxes = _gather(q, query_rows[part]), _gather(keys.k, key_rows[part]), _gather(keys.v, key_rows[part])
-        if keys.bias is None or tail_bias is None or not (keys.grid_is_biased or len(tail_rows)):
-            result = attend_boxes(*boxes, scale, None)
-        elif tail_apart:
-            tail_k, tail_v = _gather(keys.k, tail_rows[None]), _gather(keys.v, tail_rows[None])
-            result = attend_boxes_and_tail(*boxes, scale, tail_k, tail_v, tail_bias[part], BIAS_SHIFT)
-        else:
-            box_bias = keys.bias[key_rows[part, : batch.keys.tokens]] - BIAS_SHIFT
-            result = attend_boxes(*boxes, scale, torch.cat([box_bias, tail_bias[part]], 1))
+        result = attend_boxes(*boxes, scale, bias)
         out.index_copy_(0, query_rows[part].flatten(), result.transpose(1, 2).flatten(0, 1))
         del boxes  # before the next gather, which would double the peak
 
@@ -118,7 +115,6 @@ def attend_torch(sparse: SparseCall) -> Tensor:
     call, tiling = sparse.dense, sparse.tiling
     positions = positions_of(tiling, call.q.device)
     bias = key_bias(call)
-    grid_is_biased = bias is not None and bool(bias[:, positions.grid].any())
     heads_per_kv = call.q.shape[1] // call.k.shape[1]
     out = call.new_output()
 
@@ -130,7 +126,7 @@ def attend_torch(sparse: SparseCall) -> Tensor:
             if bias is not None:
                 for x in (k, v):
                     x.masked_fill_((bias[entry] == -math.inf)[:, None, None], 0)
-            keys = Keys(k, v, None if bias is None else bias[entry], grid_is_biased)
+            keys = Keys(k, v, None if bias is None else bias[entry])
             result = torch.empty_like(q)
             if len(positions.others):
                 rows = positions.others[None]

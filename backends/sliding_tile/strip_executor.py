@@ -1,0 +1,112 @@
+"""Sliding tiles in plain PyTorch on NVIDIA cards, whose kernels take many overlapping key ranges in one call.
+
+One call covers several heads, whatever their windows. It takes no bias, so the global keys and the summaries get a
+second call, and the two softmaxes are merged.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from ..kernels.launch import kernel_ready
+from ..pytorch import PYTORCH
+from . import torch_kernels
+from .call import SparseCall
+from .key_bias import HIDDEN, key_bias
+from .strips import ITEM_QUERIES, Strips, strips_of
+from .torch_executor import BIAS_SHIFT, GATHER_BYTES, Positions, attend_torch, positions_of
+
+
+def _head_sets(plans: Sequence[Strips], row_bytes: int) -> Iterator[list[int]]:
+    """As many heads as fit, those with long items first: a call that ends on short ones leaves no SM idle."""
+    heads: list[int] = []
+    rows = 0
+    for head in sorted(range(len(plans)), key=lambda head: -plans[head].longest):
+        needed = 2 * (plans[head].key_rows + len(plans[head].queries))
+        if heads and (rows + needed) * row_bytes > GATHER_BYTES:
+            yield heads
+            heads, rows = [], 0
+        heads.append(head)
+        rows += needed
+    yield heads
+
+
+def _gather(sources: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
+    gathered = sources[0].new_empty(sum(map(len, rows)), sources[0].shape[1])
+    for source, picked, part in zip(sources, rows, gathered.split([len(x) for x in rows]), strict=True):
+        # PyTorch copies element by element, so wider elements are faster.
+        torch.index_select(source.view(torch.int64), 0, picked, out=part.view(torch.int64))
+    return gathered
+
+
+def _tail(x: Tensor, positions: Positions, hidden: Tensor | None, summarize: bool) -> Tensor:
+    """One head's global keys or values, then its summaries."""
+    others = x[positions.others] if hidden is None else x[positions.others].masked_fill_(hidden[:, None], 0)
+    if not summarize:
+        return others
+    return torch.cat([others, embedding_bag(positions.tile_order, x, positions.group_bounds[:-1], mode="mean")])
+
+
+def _attend_heads(
+    sparse: SparseCall, qkv: Sequence[Sequence[Tensor]], plans: Sequence[Strips], bias: Tensor | None
+) -> Iterator[Tensor]:
+    """Each head's output, in the order of its plan's queries. `bias` is that of the global keys."""
+    positions, scale = positions_of(sparse.tiling, qkv[0][0].device), sparse.dense.scale
+    key_rows = [positions.grid[torch.cat([shape.indices().flatten() for shape in plan.keys])] for plan in plans]
+    offsets = [sum(map(len, key_rows[:slot])) for slot in range(len(plans))]
+    q, k, v = map(_gather, qkv, ([plan.queries for plan in plans], key_rows, key_rows))
+    starts = torch.cat([plan.key_starts + offset for plan, offset in zip(plans, offsets, strict=True)])
+    counts, longest = torch.cat([plan.key_counts for plan in plans]), max(plan.longest for plan in plans)
+    q = q.unflatten(0, (-1, ITEM_QUERIES))
+    outputs, log_totals = torch_kernels.attend_ranges(q, k, v, starts, counts, longest, scale)
+    del k, v
+
+    hidden = None if bias is None else bias == -math.inf
+    global_bias = q.new_zeros(len(positions.others), dtype=torch.float32) if bias is None else bias
+    # Finite, since PyTorch's versions disagree on the total of a row that sees nothing.
+    tail_bias = (torch.cat([global_bias, positions.group_bounds.diff().log()]) - BIAS_SHIFT).clamp(min=HIDDEN)
+    items = [len(plan.groups) for plan in plans]
+    parts = zip(plans, qkv[1], qkv[2], *(x.split(items) for x in (q, outputs, log_totals)), strict=True)
+    for plan, head_k, head_v, head_q, output, log_total in parts:
+        summarize = plan.far_summaries is not None
+        if summarize or len(global_bias):
+            if plan.far_summaries is None:
+                item_bias = tail_bias[: len(global_bias)].expand(len(head_q), -1)
+            else:
+                item_bias = tail_bias.where(pad(plan.far_summaries, (len(global_bias), 0), value=True), HIDDEN)[
+                    plan.groups
+                ]
+            tail = (_tail(x, positions, hidden, summarize).expand(len(head_q), 1, -1, -1) for x in (head_k, head_v))
+            tail_output, tail_log_total = torch_kernels.attend_biased(head_q[:, None], *tail, scale, item_bias)
+            tail_share = (tail_log_total[:, 0] - log_total + BIAS_SHIFT).sigmoid()
+            output.lerp_(tail_output[:, 0], tail_share[..., None].to(output.dtype))
+        yield output.flatten(0, 1)
+
+
+def attend_strips(sparse: SparseCall) -> Tensor:
+    tiling, call = sparse.tiling, kernel_ready(sparse.dense)
+    positions, bias = positions_of(tiling, call.q.device), key_bias(call)
+    if bias is not None and bias[:, positions.grid].any():
+        return attend_torch(sparse)
+    by_window = {x: strips_of(tiling, tiling.extent(x), sparse.summarize, call.q.device) for x in set(sparse.windows)}
+    plans = [by_window[window] for window in sparse.windows]
+    heads_per_kv = call.q.shape[1] // call.k.shape[1]
+    out = call.new_output()
+
+    for entry in range(len(out)):
+        global_bias = None if bias is None else bias[entry, positions.others]
+        for heads in _head_sets(plans, call.q.shape[3] * call.q.element_size()):
+            q = [call.q[entry, head] for head in heads]
+            k, v = ([x[entry, head // heads_per_kv] for head in heads] for x in (call.k, call.v))
+            outputs = _attend_heads(sparse, (q, k, v), [plans[head] for head in heads], global_bias)
+            for head, output in zip(heads, outputs, strict=True):
+                out[entry, head].view(torch.int64).index_copy_(0, plans[head].queries, output.view(torch.int64))
+            del output  # a view that would keep the whole set's buffer
+    if len(positions.others):
+        mask = None if bias is None else bias.to(call.q.dtype)[:, None, None]
+        out[:, :, positions.others] = PYTORCH.attend(replace(call, q=call.q[:, :, positions.others], mask=mask))
+    return out
