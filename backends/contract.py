@@ -32,6 +32,11 @@ class Call:
         return self.mask is not None and self.mask.shape[1:3] == (1, 1)
 
     @property
+    def has_query_mask(self) -> bool:
+        """Whether there is a mask, and it has a row for each query."""
+        return self.mask is not None and self.mask.shape[2] > 1
+
+    @property
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(x.requires_grad for x in (self.q, self.k, self.v))
 

@@ -68,8 +68,8 @@ def attend_with(call: Call, sequences: Sequences | None, launch: Launch) -> Tens
 
 def _attend_portable(call: Call, sequences: Sequences | None = None) -> Tensor:
     device, dim = call.q.device, call.q.shape[3]
-    mask_kind = None if call.mask is None else (call.mask.dtype, call.mask.shape[2] > 1)
-    launches = architecture_of(device).dense_launches_for(dim)
+    mask_kind = None if call.mask is None else (call.mask.dtype, call.has_query_mask)
+    launches = architecture_of(device).dense_launches_for(dim, call.has_query_mask)
     return run_first_that_fits(("dense", device, dim, mask_kind), launches, partial(attend_with, call, sequences))
 
 

@@ -27,7 +27,7 @@ checkout.load_pack()
 from attention_backends.backends import triton_flash  # noqa: E402
 from attention_backends.backends.contract import Call  # noqa: E402
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, architecture_for  # noqa: E402
-from attention_backends.backends.sliding_tile import triton_executor  # noqa: E402
+from attention_backends.backends.sliding_tile import block_softmax, triton_executor  # noqa: E402
 from attention_backends.backends.sliding_tile.call import SparseCall  # noqa: E402
 from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout  # noqa: E402
 
@@ -60,7 +60,10 @@ def variants(target: str, dim: int, dtype: torch.dtype) -> Iterator[tuple[str, C
     x = torch.zeros(1, 1, 256, dim, dtype=dtype)
     call = Call(x, x, x, 1.0)
     sparse = SparseCall(call, Tiling(TokenLayout((4, 8, 8)), (2, 8, 8)), ((1, 1, 1),), summarize=True)
-    dense = partial(triton_flash.attend_with, sequences=None, launch=architecture.dense_launches_for(dim)[0])
+
+    def dense(call: Call) -> None:
+        triton_flash.attend_with(call, None, architecture.dense_launches_for(dim, call.has_query_mask)[0])
+
     yield "dense", partial(dense, call)
     yield "dense, key mask", partial(dense, replace(call, mask=x.new_zeros(1, 1, 1, 256)))
     everything = replace(call, mask=x.new_zeros(1, 1, 256, 256), causal=True, alibi_slopes=torch.ones(1, 1))
@@ -69,6 +72,9 @@ def variants(target: str, dim: int, dtype: torch.dtype) -> Iterator[tuple[str, C
     if architecture.int8_launches:
         launch = architecture.launches_for(dim, qk_8bit=True)[0]
         yield "tiles, 8-bit", partial(triton_executor.attend_portable_with, replace(sparse, qk_8bit=True), launch)
+    if architecture.matrix_units:
+        keys = block_softmax.Blocks(torch.arange(256), x.new_zeros(2, 128), x.new_zeros(2, 8, 128))
+        yield "selection", partial(block_softmax.in_triton, x[0, :, :64], x[0], x[0], keys)
     if target == "sm_90" and dim <= 128:
         yield "tiles, Hopper", partial(triton_executor.attend_hopper, sparse)
 

@@ -197,14 +197,8 @@ def attend_blocks(
     if index < gl.load(heads + slot * HEAD_ROW + 2):
         item = table + index * (ITEM_HEADER + BLOCK)
         lists = read_item(table, item, limits)
-        tensors = (
-            q + head * q_head * 8,
-            q_token,
-            out + head * out_head * 8,
-            out_token,
-            item + ITEM_HEADER,
-            packed_bias,
-        )
+        head_q, head_out = q + head * q_head * 8, out + head * out_head * 8
+        tensors = (head_q, q_token, head_out, out_token, item + ITEM_HEADER, packed_bias)
         staging = gl.allocate_shared_memory(packed_k.dtype, [2, HALF, DIM], packed_k.layout)
         sizes = gl.allocate_shared_memory(gl.float32, [BLOCK], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         ring = (

@@ -13,7 +13,7 @@ from ..contract import BackendError, Call
 from .launch_settings import Launch
 
 LOG2_E = math.log2(math.e)
-# For every launch. The softmax counts on fused multiply-adds, and Triton 3.9 warns that they will stop being the default.
+# For every launch. The softmax counts on fused multiply-adds, which Triton plans to turn off by default.
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
 
 _too_large: set[tuple[Hashable, Launch]] = set()

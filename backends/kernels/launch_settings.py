@@ -4,7 +4,7 @@
 compile for their target within its shared memory and with few spilled registers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -35,8 +35,11 @@ class Architecture:
     def launches_for(self, dim: int, qk_8bit: bool = False) -> tuple[Launch, ...]:
         return _with_smaller((qk_8bit and self.int8_launches) or self.launches, dim)
 
-    def dense_launches_for(self, dim: int) -> tuple[Launch, ...]:
-        return _with_smaller(self.dense_launches or self.launches, dim)
+    def dense_launches_for(self, dim: int, query_mask: bool = False) -> tuple[Launch, ...]:
+        first, *smaller = _with_smaller(self.dense_launches or self.launches, dim)
+        if query_mask:  # its blocks wait in shared memory beside the keys
+            first = replace(first, block_n=min(first.block_n, 64), stages=min(first.stages, 2))
+        return (first, *smaller)
 
 
 def _with_smaller(row: tuple[Launch, Launch, Launch], dim: int) -> tuple[Launch, ...]:

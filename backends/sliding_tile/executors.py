@@ -49,6 +49,10 @@ def _failed_trial(executor: Executor, device: torch.device, dtype: torch.dtype, 
     return failure and f"The kernel '{executor.name}' failed its trial launch: {failure}."
 
 
+def _is_on_gpu(q: Tensor) -> bool:
+    return q.is_cuda
+
+
 def fits_hopper(q: Tensor) -> bool:
     return q.shape[3] in HOPPER_DIMS and target_of(q.device) == "sm_90"
 
@@ -85,7 +89,7 @@ def choose(sparse: SparseCall) -> Executor:
             notes.append(f"qk_8bit was not used: it would gain nothing with the executor '{executor.name}' here.")
         return replace(executor, note=" ".join(notes) or None)
 
-    if not q.is_cuda:
+    if not _is_on_gpu(q):
         return noted(PLAIN)
     architecture = architecture_of(q.device)
     if architecture.name == "sm_75":
@@ -97,7 +101,7 @@ def choose(sparse: SparseCall) -> Executor:
         (HOPPER, has_triton and fits_hopper(q)),
         (PORTABLE_8BIT, has_triton and sparse.qk_8bit and architecture.int8_launches is not None),
         (PORTABLE, has_triton),
-        (PLAIN_STRIPS, not torch.version.hip and torch_kernels.has_efficient_kernel(q)),
+        (PLAIN_STRIPS, torch_kernels.has_varlen_kernel(q)),
     )
     for executor in (executor for executor, applies in candidates if applies):
         failure = _failed_trial(executor, q.device, q.dtype, q.shape[3])

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.functional import pad
 
+from .. import npu
 from ..contract import Call
-from ..npu import NPU
 from ..pytorch import PYTORCH
 
 
@@ -24,6 +24,11 @@ def has_efficient_kernel(q: Tensor) -> bool:
 def has_flash_kernel(q: Tensor) -> bool:
     """PyTorch for Windows is built without it."""
     return has_efficient_kernel(q) and cuda.can_use_flash_attention(_parameters(q))
+
+
+def has_varlen_kernel(q: Tensor) -> bool:
+    """One whose key ranges may overlap. ROCm's kernels are not known to allow that."""
+    return not torch.version.hip and has_efficient_kernel(q)
 
 
 def attend_biased(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -43,14 +48,14 @@ def attend_boxes(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | N
     if has_efficient_kernel(q):
         return attend_biased(q, k, v, scale, bias)[0]
     call = Call(q, k, v, scale, None if bias is None else bias.to(q.dtype)[:, None, None])
-    fused_on_npu = q.device.type == "npu" and not (NPU.unavailable(q.device) or NPU.declines(call))
-    return (NPU if fused_on_npu else PYTORCH).attend(call)
+    fused_on_npu = q.device.type == npu.DEVICE_TYPE and not (npu.NPU.unavailable(q.device) or npu.NPU.declines(call))
+    return (npu.NPU if fused_on_npu else PYTORCH).attend(call)
 
 
 def attend_ranges(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, counts: Tensor, longest: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Item `i` of the (items, queries, dim) `q` sees `counts[i]` rows of `k` from `starts[i]`. Returns log totals too."""
+    """Item `i` of `q` (items, queries, dim) sees `counts[i]` rows of `k` from `starts[i]`. Also gives log totals."""
     items, queries, _ = q.shape
     bounds = (
         torch.arange(0, (items + 1) * queries, queries, dtype=torch.int32, device=q.device),

@@ -1,0 +1,99 @@
+"""Which executor takes a sparse call, and what the user is told when a faster one cannot."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attention_backends.backends.kernels import support
+from attention_backends.backends.kernels.launch_settings import architecture_for
+from attention_backends.backends.sliding_tile import executors, torch_kernels
+from attention_backends.backends.sliding_tile.call import SparseCall
+from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout
+
+FAST = ("HOPPER", "PORTABLE_8BIT", "PORTABLE", "PLAIN_STRIPS")
+
+
+@pytest.fixture
+def sparse(device):
+    return SparseCall(
+        support.trial_call(device, torch.float16, 8, 64), Tiling(TokenLayout((2, 2, 2)), (1, 2, 2)), (), False
+    )
+
+
+@pytest.fixture
+def simulated_card(monkeypatch):
+    """Every tensor claims to be on an NVIDIA card, whose executors all work until a test replaces one."""
+
+    def simulate(target, triton_lack=None, **attend):
+        monkeypatch.setattr(executors, "_is_on_gpu", lambda q: True)
+        monkeypatch.setattr(executors, "target_of", lambda device: target)
+        monkeypatch.setattr(executors, "architecture_of", lambda device: architecture_for(target))
+        monkeypatch.setattr(executors, "triton_unavailable", lambda device: triton_lack)
+        monkeypatch.setattr(torch_kernels, "has_varlen_kernel", lambda q: True)
+        for name in FAST:
+            stand_in = replace(getattr(executors, name), attend=attend.get(name, executors.PLAIN.attend))
+            monkeypatch.setattr(executors, name, stand_in)
+
+    yield simulate
+    executors._failed_trial.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("target", "qk_8bit", "name", "note"),
+    [
+        ("sm_90", False, "Hopper", ""),
+        ("sm_90", True, "Hopper", "qk_8bit was not used"),
+        ("sm_89", False, "portable Triton", ""),
+        ("sm_89", True, "portable Triton, 8-bit scores", ""),
+        ("gfx1100", True, "portable Triton", "qk_8bit was not used"),
+        ("sm_75", False, "variable-length plain PyTorch", "a card this old"),
+    ],
+)
+def test_each_card_gets_its_fastest(simulated_card, sparse, target, qk_8bit, name, note):
+    simulated_card(target)
+    chosen = executors.choose(replace(sparse, qk_8bit=qk_8bit))
+    assert chosen.name == name
+    assert note in chosen.note if note else chosen.note is None
+
+
+def test_a_kernel_that_raises_or_is_wrong_gives_way_with_the_reason(simulated_card, sparse):
+    trials = []
+
+    def moved_api(call):
+        trials.append(call)
+        raise AttributeError("at 5:4:\nsource\nno attribute 'warp_specialize'")
+
+    simulated_card("sm_90", HOPPER=moved_api, PORTABLE=lambda call: executors.PLAIN.attend(call) * 1.1)
+    for _ in range(2):
+        chosen = executors.choose(sparse)
+    assert (chosen.name, len(trials)) == ("variable-length plain PyTorch", 1)
+    assert "'Hopper' failed its trial launch: AttributeError: no attribute 'warp_specialize'" in chosen.note
+    assert "'portable Triton' failed its trial launch: its result was wrong" in chosen.note
+
+
+def test_without_triton_the_note_says_how_to_get_it(simulated_card, sparse):
+    simulated_card("sm_89", triton_lack="Install it with: pip")
+    chosen = executors.choose(sparse)
+    assert (chosen.name, chosen.note) == ("variable-length plain PyTorch", "Install it with: pip")
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_trial_leaves_lack_of_memory_and_interrupts_to_the_host(simulated_card, sparse, error):
+    def fail(call):
+        raise error
+
+    simulated_card("sm_90", HOPPER=fail)
+    with pytest.raises(error):
+        executors.choose(sparse)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_on_a_real_card_no_trial_fails(device, sparse, dtype):
+    pytest.importorskip("triton")
+    assert "trial" not in (
+        executors.choose(replace(sparse, dense=support.trial_call(device, dtype, 8, 128))).note or ""
+    )
+    if not torch.version.hip:
+        assert executors._failed_trial(executors.PLAIN_STRIPS, device, dtype, 128) is None

@@ -1,0 +1,111 @@
+"""`video_attention`, `choose_windows` and the drop-in for FastVideo, as a caller uses them."""
+
+import math
+
+import pytest
+import torch
+
+import reference
+from attention_backends.backends import BackendError, choose_windows, sliding_tile_attention, video_attention
+
+GRID, TILE = (5, 7, 9), (2, 4, 4)
+TOKENS = math.prod(GRID)
+
+
+def random_qkv(device, tokens=TOKENS, heads=2, batch=1):
+    return torch.randn(3, batch, heads, tokens, 16, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def assert_right(got, want):
+    assert reference.relative_error(got, want) < reference.TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("windows", ["1,3,1; 3x1x1", [(1, 3, 1), (3, 1, 1)], "1: 3,1,1\nrest: 1,2,1"])
+@pytest.mark.parametrize("far_tiles", ["drop", "summarize"])
+def test_windows_global_tokens_mask_and_layout(device, windows, far_tiles):
+    q, k, v = random_qkv(device, TOKENS + 11, batch=2)
+    mask = (torch.arange(TOKENS + 11, device=device) >= torch.tensor([[2], [5]], device=device))[:, None, None]
+    got = video_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), GRID, windows,
+        before=7, after=4, mask=mask, scale=0.3, tile=TILE, far_tiles=far_tiles, layout="bshd",
+    )  # fmt: skip
+    want = reference.sliding_tiles(q, k, v, GRID, TILE, [(1, 3, 1), (3, 1, 1)], 7, 4, mask, 0.3, far_tiles != "drop")
+    assert_right(got.transpose(1, 2), want)
+
+
+def test_typed_windows_get_the_published_tile(device):
+    q, k, v = random_qkv(device, 7 * 9 * 17)
+    want = reference.sliding_tiles(q, k, v, (7, 9, 17), (6, 8, 8), [(1, 1, 1)] * 2, summarize=True)
+    assert_right(video_attention(q, k, v, (7, 9, 17), (1, 1, 1)), want)
+
+
+def test_the_defaults_use_what_choose_windows_returns(device):
+    grid = (9, 12, 14)
+    q, k, v = random_qkv(device, math.prod(grid), heads=4)
+    tile, windows = choose_windows(q, k, v, grid)
+    assert_right(video_attention(q, k, v, grid), reference.sliding_tiles(q, k, v, grid, tile, windows, summarize=True))
+    assert sum(reference.window_mask(grid, tile, window).double().mean() for window in windows) <= 4 * 0.25
+    assert torch.equal(video_attention(q, k, v, grid), video_attention(q, k, v, grid, windows, tile=tile))
+
+
+def test_a_caller_that_shards_heads_passes_its_own_slice(device):
+    q, k, v = random_qkv(device, heads=3)
+    windows = [(1, 1, 1), (3, 1, 1), (1, 3, 3)]
+    whole = video_attention(q, k, v, GRID, windows, tile=TILE)
+    assert_right(video_attention(q[:, 1:], k[:, 1:], v[:, 1:], GRID, windows[1:], tile=TILE), whole[:, 1:])
+
+
+@pytest.mark.parametrize(("text", "text_length"), [(0, 0), (12, 0), (12, 5), (12, 12), (12, 256)])
+def test_the_drop_in_takes_tile_order_and_padded_text(device, text, text_length):
+    grid, windows = (6, 16, 24), [(1, 1, 1), (1, 3, 1)]
+    video = math.prod(grid)
+    q, k, v = random_qkv(device, video + text)
+    tile_order = torch.arange(video).view(1, 6, 2, 8, 3, 8).permute(0, 2, 4, 1, 3, 5).flatten()
+    order = torch.cat([tile_order, torch.arange(video, video + text)])
+    got = sliding_tile_attention(*(x[:, :, order] for x in (q, k, v)), windows, text_length, text > 0, "6x16x24")
+    mask = torch.arange(video + text, device=device) < video + text_length
+    assert_right(got, reference.sliding_tiles(q, k, v, grid, (6, 8, 8), windows, after=text, mask=mask)[:, :, order])
+
+
+def test_an_empty_batch(device):
+    assert video_attention(*random_qkv(device, batch=0), GRID).shape == (0, 2, TOKENS, 16)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"grid": (5, 7, 8)}, "makes 280 tokens, and q has 315"),
+        ({"grid": "5x7x9"}, r"such as \(21, 30, 52\)"),
+        ({"grid": (5, 7.0, 9)}, "whole number of at least 1"),
+        ({"before": -1}, "before must be a whole number"),
+        ({"windows": [(1, 1, 1)] * 3}, "3.*2|2.*3"),
+        ({"far_tiles": "pool"}, "'summarize' or 'drop'"),
+        ({"density": 25}, r"such as 0\.25"),
+        ({"layout": "sbhd"}, "'bhsd'"),
+    ],
+)
+def test_bad_arguments_say_what_to_pass(device, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        video_attention(*random_qkv(device), **{"grid": GRID} | arguments)
+
+
+def test_too_many_tiles_are_refused_at_once():
+    x = torch.zeros(1, 1, 1, 1).expand(1, 1, 21 * 45 * 80, 1)
+    with pytest.raises(ValueError, match="Type a larger tile"):
+        video_attention(x, x, x, (21, 45, 80), tile=(1, 1, 1))
+
+
+def test_calls_that_no_executor_takes(device):
+    q, k, v = random_qkv(device)
+    with pytest.raises(BackendError, match="need a key mask"):
+        video_attention(q, k, v, GRID, mask=torch.eye(TOKENS, dtype=torch.bool, device=device))
+    with pytest.raises(BackendError, match="one length, head size and dtype"):
+        video_attention(q.half(), k, v, GRID)
+    with pytest.raises(BackendError, match="needs gradients"):
+        video_attention(q.clone().requires_grad_(), k, v, GRID)
+
+
+@pytest.mark.parametrize(("shape", "message"), [("21x45x80", "Use video_attention"), ("720p", "such as '30x48x80'")])
+def test_the_drop_in_names_a_shape_it_cannot_take(device, shape, message):
+    with pytest.raises(ValueError, match=message):
+        sliding_tile_attention(*random_qkv(device), [(3, 3, 3)] * 2, 0, dit_seq_shape=shape)
