@@ -16,6 +16,7 @@ import peers
 import reference
 from attention_backends.backends.contract import Backend
 from attention_backends.backends.table import BACKENDS
+from attention_backends.nodes.dense_route import DenseRoute
 from attention_backends.nodes.hook import Router
 from attention_backends.nodes.report import Report
 from harness import DEVICE, Contender
@@ -73,7 +74,8 @@ def measure(name: str, shape: Shape, backends: dict[str, Backend | None]) -> lis
     reports = {choice: Report() for choice in backends}
     contenders = {DEFAULT: through_the_host((q, k, v), mask, None)}
     for choice, backend in backends.items():
-        contenders[choice] = through_the_host((q, k, v), mask, Router(reports[choice], backend, True, None))
+        router = Router(reports[choice], DenseRoute(backend, strict=True), None)
+        contenders[choice] = through_the_host((q, k, v), mask, router)
         harness.check(f"{choice} on {name}", contenders[choice]()[:, rows, : shape.dim], want)  # type: ignore[index]
     if mask is None:
         contenders |= peers.dense_peers(q, k, v)

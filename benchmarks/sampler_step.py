@@ -27,7 +27,8 @@ from attention_backends.nodes.cadence import STEPS_PER_ERROR_SAMPLE, STEPS_PER_S
 from attention_backends.nodes.settings import SlidingTileSettings
 
 TYPED_WINDOWS = ((3, 3, 5), (3, 3, 7))  # in turn over the heads: density 0.24 at 720p
-DENSE_STEPS = 3  # they all cost the same
+RUNS = ("auto", "typed", "default")
+DENSE_STEPS = 2  # they all cost the same
 
 
 def seconds_per_step(model: Any, grid_thw: tuple[int, int, int], steps: int) -> float:
@@ -62,9 +63,11 @@ def main() -> None:
     parser.add_argument("--heads", type=int, default=40, help="of 128 channels each")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--steps", type=int, default=STEPS_PER_SELECTION * STEPS_PER_ERROR_SAMPLE, help="sparse ones")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS, help="to time beside the unpatched model")
     options = parser.parse_args()
-    if min(vars(options).values()) < 1 or options.width % 16 or options.height % 16:
-        parser.error("every option must be at least 1, and --width and --height multiples of 16")
+    sizes = options.width, options.height, options.frames, options.heads, options.layers, options.steps
+    if min(sizes) < 1 or options.width % 16 or options.height % 16:
+        parser.error("every number must be at least 1, and --width and --height multiples of 16")
     comfyui = find_comfyui() or sys.exit(f"This benchmark needs ComfyUI, and there is {NOT_FOUND}.")
     start_host(comfyui.root)
     logging.getLogger("attention_backends").propagate = False  # the table gives the gist of the reports
@@ -76,9 +79,9 @@ def main() -> None:
     model = build("WAN21_T2V", config, dtype)
     typed = str(list(itertools.islice(itertools.cycle(TYPED_WINDOWS), options.heads)))
     runs = {
-        "auto (dense)": (AttentionBackendPatch().patch(model, "auto")[0], DENSE_STEPS),
-        "typed windows, drop": (sliding_tiles(model, windows=typed, far_tiles="drop"), options.steps),
-        "auto windows, summarize": (sliding_tiles(model), options.steps),
+        "auto": ("auto (dense)", AttentionBackendPatch().patch(model, "auto")[0], DENSE_STEPS),
+        "typed": ("typed windows, drop", sliding_tiles(model, windows=typed, far_tiles="drop"), options.steps),
+        "default": ("auto windows, summarize", sliding_tiles(model), options.steps),
     }
 
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}, {dtype}")
@@ -86,7 +89,7 @@ def main() -> None:
     unpatched = seconds_per_step(model, grid, DENSE_STEPS)
     print(f"{'':<25}{'ms a step':>10}{'times':>7}{'density':>9}  most calls")
     print(f"{'unpatched':<25}{1000 * unpatched:>10.1f}{1:>7.2f}{1:>9.3f}", flush=True)
-    for name, (patched, steps) in runs.items():
+    for name, patched, steps in (runs[run] for run in options.runs):
         with collected_reports() as reports:
             seconds = seconds_per_step(patched, grid, steps)
         density = (reports[-1]["sliding_tile"] or {}).get("density", 1.0)

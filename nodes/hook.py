@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import auto
-from ..backends.contract import Backend, BackendError
 from . import host
+from .dense_route import DenseRoute
 from .host_call import Attention, HostCall
 from .report import Report
 from .sparse_route import SparsePass
@@ -23,10 +22,9 @@ EARLIER_NODE = "the earlier Attention Backend node"
 class Router:
     """One node's part in one model call. It travels in that call's options, so threads share nothing."""
 
-    def __init__(self, report: Report, backend: Backend | None, strict: bool, sparse: SparsePass | None) -> None:
+    def __init__(self, report: Report, dense: DenseRoute, sparse: SparsePass | None) -> None:
         self.report = report
-        self.backend = backend  # None is auto
-        self.strict = strict
+        self.dense = dense
         self.sparse = sparse
         self.earlier: Router | None = None
         self.other_override: Attention | None = None
@@ -42,7 +40,7 @@ class Router:
             earlier.is_outermost = False
         else:
             self.other_override = options.get(SLOT)
-        if self.backend is not None or self.sparse is not None:
+        if self.dense.backend is not None or self.sparse is not None:
             # It would take calls ahead of us. Its node also holds the ordinary slot, and gets its turn there.
             options.pop(CHUNKED_SLOT, None)
         return options | {SLOT: _uncompiled_override(), ROUTER: self}
@@ -59,28 +57,14 @@ class Router:
         outcome = "" if self.sparse is None else self.sparse.attend(call)
         if isinstance(outcome, Tensor):
             return outcome
-        if self.backend is None and (self.earlier or self.other_override or host.is_users_choice(call.func)):
+        if self.dense.backend is None and (self.earlier or self.other_override or host.is_users_choice(call.func)):
             return outcome
-        return self._attend_densely(call, outcome)
-
-    def _attend_densely(self, call: HostCall, reason: str) -> Tensor | str:
-        try:
-            dense = call.with_keys_removed().to_call()
-        except ValueError as error:
-            return self._decline(str(error))
-        backend = self.backend or auto.choose(dense)
-        if (refusal := backend.unavailable(dense.q.device) or backend.declines(dense)) is not None:
-            return self._decline(refusal)
-        self.report.count(backend.describe(dense) if self.backend else auto.describe(backend, dense), reason)
-        return call.to_host(backend.attend(dense))
-
-    def _decline(self, refusal: str) -> str:
-        if self.strict and self.backend is not None:
-            raise BackendError(
-                f"Attention Backend (strict): {self.backend.name} cannot compute this call. {refusal} "
-                "Turn strict off to let such calls fall back."
-            )
-        return refusal
+        computed = self.dense.attend(call)
+        if isinstance(computed, str):
+            return computed
+        output, description = computed
+        self.report.count(description, outcome)
+        return output
 
     def _pass_on(self, call: HostCall, reason: str) -> Tensor:
         if self.earlier is not None:

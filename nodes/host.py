@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 from .host_call import Attention
@@ -15,6 +16,7 @@ def function_name(function: Attention) -> str:
     return getattr(function, "__qualname__", type(function).__name__).replace(".<locals>", "")
 
 
+@lru_cache(maxsize=16)
 def is_users_choice(function: Attention) -> bool:
     """Whether the host's attention function comes from a launch flag, such as --use-sage-attention."""
     from comfy.cli_args import args

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backends.contract import Backend
 from ..backends.sliding_tile import executors
 from . import host
+from .dense_route import DenseRoute
 from .families import Conds, UnknownLayout, recognise
 from .hook import Router, override_name
 from .host_call import Attention
@@ -69,6 +70,7 @@ class Run:
                 f"This checkpoint names its own attention kernel ({', '.join(kernels)}), which ComfyUI does not use "
                 "while any attention node is active. Compare the speed with this node bypassed."
             )
+        self.dense = DenseRoute(patch.backend, patch.strict)
         self.sparse = None
         if patch.settings is not None:
             sampling = guider.model_patcher.get_model_object("model_sampling")
@@ -106,7 +108,7 @@ class Run:
         """The hook is filled here and not when the node runs, so that no later node can push it out."""
         network, all_conds = apply.class_obj.diffusion_model, conds | {"c_crossattn": c_crossattn}
         sparse = self._sparse_pass(network, x, sigma, all_conds, options)
-        router = Router(self.report, self.patch.backend, self.patch.strict, sparse)
+        router = Router(self.report, self.dense, sparse)
         options = router.install(options)
         self.was_sampled, self.other_override = True, router.other_override
         # Each attempt gets a copy, since models write their block number into the options.

@@ -1,6 +1,7 @@
 """Who gets a call: the chosen backend, an earlier node, another pack's override, or the host."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import tiny_models
 from attention_backends.backends.contract import BackendError
 from attention_backends.backends.table import BACKENDS
 from attention_backends.nodes import hook
+from attention_backends.nodes.dense_route import DenseRoute
 from attention_backends.nodes.report import Report
 from patching import Spy, assert_same, build, head_windows, patch, settings, sliding, twin
 
@@ -171,7 +173,7 @@ def hooked(backend, report=None, strict=False):
     """The host's attention function, as a patched model would call it."""
     from comfy.ldm.modules.attention import attention_pytorch
 
-    options = hook.Router(report or Report(), BACKENDS.get(backend), strict, None).install({})
+    options = hook.Router(report or Report(), DenseRoute(BACKENDS.get(backend), strict), None).install({})
     return lambda *args, **keywords: attention_pytorch(*args, **keywords, transformer_options=options)
 
 
@@ -196,7 +198,7 @@ def test_all_four_layouts_with_scale_grouped_heads_and_a_mask(backend, tokens, s
 def test_unknown_keywords_are_passed_on(picky_flash):
     received = {}
     q, k = torch.zeros(1, 3, 8), torch.zeros(1, 5, 8)
-    options = hook.Router(Report(), BACKENDS["flash"], False, None).install({})
+    options = hook.Router(Report(), DenseRoute(BACKENDS["flash"], False), None).install({})
     for keywords in ({"transformer_options": options}, {}):
         hook.override(lambda *args, **given: received.update(given), q, k, k, 2, from_next_week=1, **keywords)
         assert received.pop("from_next_week") == 1
@@ -212,3 +214,22 @@ def test_mixed_dtypes_do_as_the_host_does_with_one_line(backend):
             attention(q, k, k, 2)
     (line,) = report.lines()
     assert line.startswith("200 calls: ComfyUI's attention_pytorch")
+
+
+def test_a_remembered_decision_serves_only_calls_of_its_own_kind():
+    """Calls of one shape that differ in heads, scale, strides, place in storage or mask, through one run."""
+    attention = hooked("pytorch", strict=True)
+    packed = tiny_models.randn("qkv", 2, 6, 4, 16)
+    sources = [packed[:, :, :3].unbind(2), packed[:, :, 1:].unbind(2), [x.contiguous() for x in packed.unbind(2)[:3]]]
+    masks = [None, tiny_models.randn("mask", 2, 1, 1, 6)]
+    for _, qkv, heads, scale, mask in itertools.product(range(2), sources, (2, 4), (None, 0.05), masks):
+        want = reference.attention(*(x.unflatten(2, (heads, -1)).transpose(1, 2) for x in qkv), mask, scale)
+        assert_same(attention(*qkv, heads, mask, scale=scale), want.transpose(1, 2).flatten(2))
+
+
+def test_a_backend_is_asked_once_for_each_shape_of_a_run(monkeypatch):
+    asked = []
+    monkeypatch.setitem(BACKENDS, "flash", dataclasses.replace(BACKENDS["pytorch"], declines=asked.append))
+    tiny = build("wan_t2v")
+    tiny.sample(patch(tiny.model, "flash"), steps=3)
+    assert [call.k.shape[2] for call in asked] == [tiny.tokens, tiny_models.TEXT]

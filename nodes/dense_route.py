@@ -1,0 +1,77 @@
+"""Gives dense calls to a backend. On small calls deciding takes longer than computing, so it decides once a shape."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..backends import auto
+from ..backends.contract import Backend, BackendError, Call
+from .host_call import HostCall
+
+Geometry = tuple[torch.Size, tuple[int, ...]]  # shape and strides
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """Who computes calls of one kind, and how their tensors become a `Call`. It holds no tensor."""
+
+    backend: Backend
+    description: str
+    q: Geometry
+    k: Geometry
+    v: Geometry
+    scale: float
+
+    def view(self, call: HostCall) -> Call:
+        return Call(call.q.as_strided(*self.q), call.k.as_strided(*self.k), call.v.as_strided(*self.v), self.scale)
+
+
+class DenseRoute:
+    """Lasts for one sampling run. Several threads may use it."""
+
+    def __init__(self, backend: Backend | None, strict: bool) -> None:
+        self.backend = backend  # None is auto
+        self.strict = strict
+        self._decisions: dict[Hashable, Decision] = {}
+
+    def attend(self, call: HostCall) -> tuple[Tensor, str] | str:
+        """The output and what computed it, or why the call was declined."""
+        call = call.with_keys_removed()
+        kind = _kind(call)
+        if (decision := self._decisions.get(kind)) is not None:
+            return call.to_host(decision.backend.attend(decision.view(call))), decision.description
+        try:
+            dense = call.to_call()
+        except ValueError as error:
+            return self._decline(str(error))
+        backend = self.backend or auto.choose(dense)
+        if (refusal := backend.unavailable(dense.q.device) or backend.declines(dense)) is not None:
+            return self._decline(refusal)
+        description = backend.describe(dense) if self.backend else auto.describe(backend, dense)
+        if kind is not None:
+            q, k, v = ((x.shape, x.stride()) for x in (dense.q, dense.k, dense.v))
+            self._decisions[kind] = Decision(backend, description, q, k, v, dense.scale)
+        return call.to_host(backend.attend(dense)), description
+
+    def _decline(self, refusal: str) -> str:
+        if self.strict and self.backend is not None:
+            raise BackendError(
+                f"Attention Backend (strict): {self.backend.name} cannot compute this call. {refusal} "
+                "Turn strict off to let such calls fall back."
+            )
+        return refusal
+
+
+def _kind(call: HostCall) -> Hashable | None:
+    """All that a decision rests on. None where that would include a mask's values, or gradients."""
+    q, k, v, keywords = call.q, call.k, call.v, call.keywords
+    if keywords.get("mask") is not None or q.requires_grad or k.requires_grad or v.requires_grad:
+        return None
+    return (
+        (q.shape, q.stride(), q.dtype, q.device),
+        (k.shape, k.stride(), k.dtype),
+        (v.shape, v.stride(), v.dtype),
+        (call.heads, keywords.get("skip_reshape"), keywords.get("scale")),
+    )
