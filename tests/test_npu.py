@@ -7,9 +7,10 @@ import torch
 
 import dense_cases
 import simulated_ascend
-from attention_backends.backends import auto, dense, npu
+from attention_backends.backends import auto, dense, npu, video_attention
 from attention_backends.backends.contract import BackendError
 from attention_backends.backends.npu import NPU
+from attention_backends.backends.sliding_tile import executors
 from dense_cases import Case
 
 CPU = torch.device("cpu")
@@ -110,6 +111,18 @@ def test_auto_takes_the_operator_for_calls_that_it_accepts(monkeypatch):
     x = torch.empty(1, 8, 4096, 64, dtype=torch.float16)
     assert auto.choose(dense.make_call(x, x, x)) is NPU
     assert auto.choose(dense.make_call(x, x, x, causal=True)).name == "pytorch"
+
+
+@pytest.mark.parametrize("far_tiles", ["drop", "summarize"])
+@pytest.mark.parametrize("name", ["910B", "310P"])
+def test_sliding_tiles_run_through_the_operators(monkeypatch, name, far_tiles):
+    monkeypatch.setattr(executors, "choose", lambda sparse: executors.PLAIN)  # Triton's interpreter would take the CPU
+    q, k, v, options = Case(queries=322, keys=322, mask_axes="b11k").arguments(CPU)
+    settings = {"tile": (2, 4, 4), "before": 7, "mask": options["mask"], "far_tiles": far_tiles}
+    want = video_attention(q.float(), k.float(), v.float(), (5, 7, 9), "1,1,3; 3,1,1", **settings)
+    chip = simulated_ascend.install(monkeypatch, name)
+    dense_cases.assert_close(video_attention(q, k, v, (5, 7, 9), "1,1,3; 3,1,1", **settings), want, q.dtype)
+    assert chip.launches or (name, far_tiles) == ("310P", "summarize")  # a summary's weight is a soft bias
 
 
 @pytest.mark.parametrize(
