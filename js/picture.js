@@ -73,7 +73,7 @@ export class Picture {
   }
 
   isLinked(name) {
-    return this.node.inputs.some((input) => input.name === name && input.link != null);
+    return this.node.isInputConnected(this.node.findInputSlot(name));
   }
 
   /** A widget's text. What arrives through a link is not known before the run. */

@@ -1,4 +1,7 @@
+from importlib.metadata import version
+
 import pytest
+from packaging.version import Version
 from playwright.sync_api import expect
 
 from editor import CHROMIUM, PATIENCE_MS, Editor, chromium
@@ -9,6 +12,8 @@ def browser():
     """For one module only: while Playwright runs, no other code on this thread can start an event loop."""
     if CHROMIUM is None:
         pytest.skip("needs Chromium or Chrome on the PATH")
+    if Version(version("comfyui-frontend-package")) < Version("1.48"):
+        pytest.skip("drives the controls of ComfyUI's frontend 1.48 or newer")
     expect.set_options(timeout=PATIENCE_MS)
     with chromium() as running:
         yield running

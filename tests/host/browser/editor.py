@@ -9,8 +9,11 @@ from playwright.sync_api import sync_playwright
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome", "chrome"))), None)
 PATIENCE_MS = 60_000
 BLANK = {"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0}
-# What the editor logs on a new profile with no pack installed at all.
-STOCK_ERRORS = ("/user.css", "/api/userdata", "ComfyApp graph accessed before initialization")
+# What the editor logs with no pack installed at all: on a new profile, offline, and without ComfyUI's own templates.
+STOCK_ERRORS = (
+    *("/user.css", "/api/userdata", "/api/default_workflow", "ComfyApp graph accessed before initialization"),
+    *("Content Security Policy", "/templates/index", "core workflow templates"),
+)
 QUIET_SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.NodeSearchBoxImpl.FollowCursor": False,
@@ -47,7 +50,7 @@ class Editor:
 
     def _note_error(self, message):
         text = f"{message.text} at {message.location['url']}"
-        if message.type == "error" and not any(stock in text for stock in STOCK_ERRORS):
+        if message.type == "error" and ("attention" in text or not any(stock in text for stock in STOCK_ERRORS)):
             self.errors.append(text)
 
     def _wait_for_start(self):
@@ -121,7 +124,8 @@ class Editor:
         """All of the panel's content is in view, and none of it hangs out of the node."""
         script = """([id, panel]) => {
             const node = app.graph.getNodeById(id);
-            const [, bottom] = app.canvasPosToClientPos([0, node.pos[1] + node.size[1]]);
+            const bottom = panel.closest(".lg-node")?.getBoundingClientRect().bottom
+                ?? app.canvasPosToClientPos([0, node.pos[1] + node.size[1]])[1];
             return panel.scrollHeight <= panel.clientHeight && panel.getBoundingClientRect().bottom <= bottom;
         }"""
         self.page.wait_for_function(script, arg=[node, panel.element_handle()])

@@ -80,6 +80,19 @@ def test_the_picture_follows_the_typing_and_markup_stays_text(editor):
     expect(picture).to_contain_text("density 2.8%")  # one of 36 tiles
     expect(picture.get_by_role("alert")).to_be_hidden()
 
+    editor.connect(editor.add("SlidingTileStrategy", [500, 0]), 0, settings, "strategy")
+    expect(picture).to_contain_text("Windows come from the strategy")
+
+
+def test_the_wheel_zooms_over_the_picture(editor):
+    editor.look_at(-300, -140)
+    editor.add("SlidingTileSettings", [0, 0])
+    editor.page.locator(".ab-grid").hover()
+    editor.page.keyboard.down("Control")
+    editor.page.mouse.wheel(0, 200)
+    editor.page.keyboard.up("Control")
+    editor.page.wait_for_function("app.canvas.ds.scale < 1")
+
 
 def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server):
     page, graph = editor.page, add_sampling_graph(editor, with_mouse=True)
@@ -128,10 +141,10 @@ def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server
 def test_a_backend_that_gives_way_raises_a_toast(editor):
     graph = add_sampling_graph(editor)
     editor.set(graph.patch, backend="npu")
-    editor.on(graph.patch, "node.disconnectInput(1)")
+    editor.on(graph.patch, "node.disconnectInput(node.findInputSlot('settings'))")
     editor.run()
     notice = "npu cannot run on this machine, so auto ran instead"
-    expect(editor.page.locator(".p-toast-message", has_text=notice)).to_be_visible()
+    expect(editor.page.get_by_text(notice).and_(editor.page.locator(":not(.ab-notice)")).first).to_be_visible()
     expect(editor.page.locator(".ab-report .ab-notice")).to_contain_text(notice)
 
 

@@ -62,7 +62,7 @@ def test_an_example_loads_is_accepted_and_samples_a_tiny_model(editor, server, n
     for sampler in nodes_of(prompt, *SAMPLERS).values():
         assert prompt[sampler["model"][0]]["class_type"] == "AttentionBackendPatch"
 
-    accepted = server.request("/prompt", {"prompt": prompt})
+    accepted = server.request("/prompt", {"prompt": prompt, "client_id": "tests"})
     assert accepted["node_errors"] == {}
     server.wait(accepted["prompt_id"])  # it ends at the first empty file
 
@@ -88,7 +88,7 @@ def test_every_node_opens_its_help_page(editor):
     for kind, title in NODE_DISPLAY_NAME_MAPPINGS.items():
         node = editor.add(kind, [0, 0])
         editor.on(node, "app.canvas.selectNode(node)")
-        editor.page.get_by_test_id("info-button").click()
+        editor.page.get_by_role("button", name="Node Info").click()
         expect(editor.page.get_by_role("heading", name=title, level=1)).to_be_visible()
         editor.on(node, "app.graph.remove(node)")
     # The editor asks for a translation first, and then for the page that serves every language.
