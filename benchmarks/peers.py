@@ -46,8 +46,8 @@ def flex_on_tiled_input(qkv: tuple[Tensor, ...], grid: Thw, tile: Thw, window: T
     visible = reference.window_mask(grid, tile, window, rows=firsts, device=order.device)[None, None, :, firsts]
     counts, blocks = visible.sum(3).int(), visible.byte().argsort(dim=3, descending=True, stable=True).int()
     mask = BlockMask.from_kv_blocks(torch.zeros_like(counts), blocks, counts, blocks, FLEX_BLOCK)
-    tiled = [x[:, :, order].contiguous() for x in qkv]
-    return partial(torch.compile(flex_attention, dynamic=False), *tiled, block_mask=mask), order.argsort()
+    q, k, v = (x[:, :, order].contiguous() for x in qkv)
+    return partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=mask), order.argsort()
 
 
 def sol_attn_peers(q: Tensor, k: Tensor, v: Tensor, density: float) -> dict[str, Contender]:

@@ -146,6 +146,9 @@ def published() -> Race:
     race.enter("ours, portable Triton", sparse, executors.PORTABLE.attend)
     race.enter("ours, portable Triton, qk_8bit", replace(sparse, qk_8bit=True), executors.PORTABLE_8BIT.attend)
     race.enter(OURS, sparse)
+    half = replace(sparse, dense=replace(call, q=call.q.half(), k=call.k.half(), v=call.v.half()))
+    race.enter("ours, portable Triton, float16", half, executors.PORTABLE.attend)
+    race.enter("ours, float16", half)
     return race
 
 
@@ -190,7 +193,7 @@ def defaults() -> Race:
     race.enter("its windows, with summaries", sparse)
     race.enter("the defaults", sparse)
     race.enter("the defaults, plain PyTorch", sparse, plain_executor().attend)
-    runs = {
+    runs: dict[str, Contender] = {
         "the defaults": partial(whole_run, executors.choose(sparse).attend),
         "the defaults, plain PyTorch": without_triton,
     }

@@ -2,19 +2,21 @@
 
 import argparse
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
 
 import harness
 import reference
 from attention_backends.backends.contract import Call
 from attention_backends.backends.kernels.launch_settings import Launch, architecture_of, target_of
+from attention_backends.backends.kernels.support import failure_of_check
 from attention_backends.backends.sliding_tile.call import SparseCall
 from attention_backends.backends.sliding_tile.geometry import PUBLISHED_TILE, Tiling, TokenLayout
 from attention_backends.backends.sliding_tile.triton_executor import attend_portable_with
@@ -24,31 +26,30 @@ GRID, WINDOW, HEADS = (18, 32, 40), (3, 3, 3), 8
 DIMS = (64, 128, 256)
 TOLERANCE = 2e-2  # of 8-bit scores; a faulty setting is off by far more
 
-
-def neighbours(launch: Launch, with_descriptors: bool) -> list[Launch]:
-    """Every setting that differs from this one in a single field."""
-    choices: dict[str, tuple[int, ...]] = {
-        "block_m": (32, 64, 128), "block_n": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3),
-        "descriptors": (False, True) if with_descriptors else (False,),
-    }  # fmt: skip
-    return [replace(launch, **{name: value}) for name, values in choices.items() for value in values]  # type: ignore[arg-type]
+Choices = dict[str, tuple[Any, ...]]
+SIZES: Choices = {"block_m": (64, 128), "block_n": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 5)}
 
 
-def climb(start: Launch, attend: Callable[[Launch], Tensor], want: Tensor, descriptors: bool) -> tuple[Launch, float]:
+def neighbours(launch: Launch, choices: Choices) -> set[Launch]:
+    """Every setting that differs from this one in at most one field."""
+    return {replace(launch, **{name: value}) for name, values in choices.items() for value in values}
+
+
+def measure(attend: Callable[[], Tensor], want: Tensor) -> tuple[float, str]:
+    rows = harness.checked_rows(math.prod(GRID))
+    if failure := failure_of_check(lambda: (attend()[:, :, rows], want), TOLERANCE):
+        return math.inf, failure
+    ms = harness.time_together({"": attend}, 0.05)[""]
+    return ms, f"{ms:.2f} ms"
+
+
+def climb(best: Launch, attend: Callable[[Launch], Tensor], want: Tensor, choices: Choices) -> tuple[Launch, float]:
     """From the nearest known card's setting, move to the fastest neighbour until there is no faster one."""
-    rows = harness.checked_rows(GRID[0] * GRID[1] * GRID[2])
     milliseconds: dict[Launch, float] = {}
-    best = start
-    while untried := [x for x in dict.fromkeys(neighbours(best, descriptors)) if x not in milliseconds]:
-        for launch in untried:
-            try:
-                is_right = reference.relative_error(attend(launch)[:, :, rows], want) < TOLERANCE
-                outcome = None if is_right else "WRONG RESULT"
-            except OutOfResources:
-                outcome = "does not fit"
-            ms = float("inf") if outcome else harness.time_together({"": partial(attend, launch)}, 0.05)[""]
-            milliseconds[launch] = ms
-            print(f"  {launch}: {outcome or f'{ms:.2f} ms'}", flush=True)
+    while untried := neighbours(best, choices) - set(milliseconds):
+        for launch in sorted(untried, key=str):
+            milliseconds[launch], outcome = measure(partial(attend, launch), want)
+            print(f"  {launch}: {outcome}", flush=True)
         best = min(milliseconds, key=milliseconds.__getitem__)
     return best, milliseconds[best]
 
@@ -60,12 +61,13 @@ def sweep(kernel: str, dim: int) -> tuple[Launch, float]:
     call, rows = Call(q, k, v, dim**-0.5), harness.checked_rows(layout.tokens)
     if kernel == "dense_launches":
         want = reference.attention(q[:, :, rows], k, v)
-        return climb(architecture.dense_launches_for(dim)[0], partial(attend_with, call, None), want, False)
+        return climb(architecture.dense_launches_for(dim)[0], partial(attend_with, call, None), want, SIZES)
     sparse = SparseCall(call, Tiling(layout, PUBLISHED_TILE), (WINDOW,) * HEADS, False, kernel == "int8_launches")
     want = reference.sliding_tiles(q, k, v, GRID, PUBLISHED_TILE, sparse.windows, rows=rows)
     has_descriptors = not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
+    choices = SIZES | {"fixed_peak": (False, True), "descriptors": (False, has_descriptors)}
     start = architecture.launches_for(dim, sparse.qk_8bit)[0]
-    return climb(start, partial(attend_portable_with, sparse), want, has_descriptors)
+    return climb(start, partial(attend_portable_with, sparse), want, choices)
 
 
 @torch.inference_mode()

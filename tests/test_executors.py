@@ -9,7 +9,7 @@ import torch
 
 import reference
 from attention_backends.backends.contract import Call
-from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER
+from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER, Launch
 from attention_backends.backends.sliding_tile import (
     executors,
     strip_executor,
@@ -176,7 +176,10 @@ def test_a_late_score_far_above_the_first_blocks(executor, device, jump, monkeyp
     """A fixed peak overflows for some queries and not for their neighbours. The interpreter tries it in float16."""
     if executor is executors.PORTABLE_8BIT:
         pytest.skip("8 bits cannot resolve scores this large")
-    monkeypatch.setattr(triton_executor, "FIXED_PEAK_DTYPES", HALVES[-1:])
+    if executor is executors.PORTABLE and not ON_GPU:
+        monkeypatch.setattr(triton_executor, "FIXED_PEAK_DTYPES", HALVES)
+        launch = Launch(128, 64, 4, 2, fixed_peak=True)
+        executor = replace(executor, attend=lambda sparse: triton_executor.attend_portable_with(sparse, launch))
     sparse = make(device, (2, 8, 33), (2, 8, 8), [(1, 1, 3)], after=3, summarize=True)
     q, k = sparse.dense.q, sparse.dense.k
     q[..., 0] = k[..., 0] = 0

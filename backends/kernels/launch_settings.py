@@ -1,7 +1,7 @@
 """Fixed launch settings for each GPU architecture. Nothing is autotuned during a user's run.
 
-`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed; the others are the largest blocks that
-compile for their target within its shared memory and with few spilled registers.
+`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed; the others follow from the
+compiler's output: they fit their target's shared memory, and spill few registers.
 """
 
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ class Launch:
     warps: int
     stages: int
     descriptors: bool = False  # read packed keys through the tensor memory accelerator
+    fixed_peak: bool = False  # see `softmax`. It spills on RDNA 3, and Triton 3.6 cannot compile it for sm_100
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Architecture:
 
     def dense_launches_for(self, dim: int, query_mask: bool = False) -> tuple[Launch, ...]:
         first, *smaller = _with_smaller(self.dense_launches or self.launches, dim)
-        if query_mask:  # its blocks wait in shared memory beside the keys
-            first = replace(first, block_n=min(first.block_n, 64), stages=min(first.stages, 2))
+        if query_mask:  # its blocks take shared memory, and their addresses take registers
+            first = replace(first, block_n=32, stages=min(first.stages, 2))
         return (first, *smaller)
 
 
@@ -50,10 +51,12 @@ def _with_smaller(row: tuple[Launch, Launch, Launch], dim: int) -> tuple[Launch,
 
 SMALLER = (Launch(64, 32, 4, 1), Launch(16, 32, 2, 1))
 
-_AMPERE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
-_CONSUMER = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(64, 32, 4, 2))
-_CONSUMER_INT8 = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
-_HOPPER = (Launch(128, 64, 4, 3, True), Launch(128, 64, 4, 2, True), Launch(128, 64, 8, 2, True))
+# The block kernel loads a block's address before the block, so it needs five stages to buffer two blocks.
+_AMPERE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 5), Launch(64, 32, 4, 2))
+_AMPERE_DENSE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
+# At heads of 128, small enough for two programs on an SM, so that one computes while the other waits for its keys.
+_CONSUMER = (Launch(128, 64, 4, 3), Launch(128, 32, 4, 2), Launch(64, 32, 4, 2))
+_HOPPER = (Launch(128, 64, 4, 3, True, True), Launch(128, 64, 4, 2, True, True), Launch(128, 64, 8, 2, True, True))
 _HOPPER_DENSE = (Launch(128, 64, 4, 3), Launch(128, 128, 8, 3), Launch(128, 64, 8, 2))
 _BLACKWELL = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(128, 32, 8, 2))
 _CDNA = (Launch(128, 64, 4, 1), Launch(128, 64, 4, 1), Launch(64, 32, 4, 1))
@@ -62,11 +65,11 @@ _SCALAR = (Launch(64, 32, 8, 1), Launch(32, 32, 8, 1), Launch(16, 32, 8, 1))
 
 ARCHITECTURES = (
     Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
-    Architecture("sm_80", ("sm_80",), 163 * KIB, _AMPERE, _AMPERE),
-    Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER_INT8),
+    Architecture("sm_80", ("sm_80",), 163 * KIB, _AMPERE, _AMPERE, dense_launches=_AMPERE_DENSE),
+    Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER),
     Architecture("sm_90", ("sm_90",), 227 * KIB, _HOPPER, _HOPPER, dense_launches=_HOPPER_DENSE),
     Architecture("sm_100", ("sm_100",), 227 * KIB, _BLACKWELL),
-    Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER_INT8),
+    Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER),
     Architecture("CDNA 2", ("gfx90a",), 64 * KIB, _CDNA),
     Architecture("CDNA 3", ("gfx942", "gfx950"), 64 * KIB, _CDNA, _CDNA),
     Architecture("RDNA 2", ("gfx1030",), 64 * KIB, _SCALAR, matrix_units=False),

@@ -38,12 +38,13 @@ def _failed_trial(executor: Executor, device: torch.device, dtype: torch.dtype, 
     """Short tiles, global tokens, a mask and summaries: every branch runs, and real calls compile nothing more."""
     layout = TokenLayout((5, 9, 20), before=7, after=3)
 
+    def sparse_call(call: Call) -> SparseCall:
+        mask = (torch.arange(layout.tokens, device=call.q.device) != 2)[None, None, None]
+        return SparseCall(replace(call, mask=mask), Tiling(layout, (3, 8, 8)), ((1, 1, 1), DENSE_WINDOW), True)
+
     def trial() -> tuple[Tensor, Tensor]:
-        call = trial_call(device, dtype, layout.tokens, dim)
-        call = replace(call, mask=(torch.arange(layout.tokens, device=device) != 2)[None, None, None])
-        sparse = SparseCall(call, Tiling(layout, (3, 8, 8)), ((1, 1, 1), DENSE_WINDOW), summarize=True)
-        on_cpu = Call(*(x.cpu().float() for x in (call.q, call.k, call.v)), call.scale, call.mask.cpu())  # type: ignore[union-attr]
-        return executor.attend(sparse).cpu(), PLAIN.attend(replace(sparse, dense=on_cpu))
+        got = executor.attend(sparse_call(trial_call(device, dtype, layout.tokens, dim))).cpu()
+        return got, PLAIN.attend(sparse_call(trial_call(torch.device("cpu"), torch.float32, layout.tokens, dim)))
 
     failure = failure_of_check(trial, 0.04 if executor is PORTABLE_8BIT else 0.015)
     return failure and f"The kernel '{executor.name}' failed its trial launch: {failure}."

@@ -80,8 +80,8 @@ def _attend_heads(
                 item_bias = tail_bias.where(pad(plan.far_summaries, (len(global_bias), 0), value=True), HIDDEN)[
                     plan.groups
                 ]
-            tail = (_tail(x, positions, hidden, summarize).expand(len(head_q), 1, -1, -1) for x in (head_k, head_v))
-            tail_output, tail_log_total = torch_kernels.attend_biased(head_q[:, None], *tail, scale, item_bias)
+            k, v = (_tail(x, positions, hidden, summarize).expand(len(head_q), 1, -1, -1) for x in (head_k, head_v))
+            tail_output, tail_log_total = torch_kernels.attend_biased(head_q[:, None], k, v, scale, item_bias)
             tail_share = (tail_log_total[:, 0] - log_total + BIAS_SHIFT).sigmoid()
             output.lerp_(tail_output[:, 0], tail_share[..., None].to(output.dtype))
         yield output.flatten(0, 1)

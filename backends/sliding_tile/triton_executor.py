@@ -150,7 +150,7 @@ def _attend(sparse: SparseCall, shape: BlockShape, start: Starter) -> Tensor:
                 "heads": heads, "tables": joined, "limits": limits,
                 "q_head": q_head, "q_token": q_token, "out_head": out_head, "out_token": out_token,
                 "rows": layout.rows, "slots": len(pack), "long_items": long_items, "other_items": items - long_items,
-                "scale": call.scale * LOG2_E, "FIXED_PEAK": q.dtype in FIXED_PEAK_DTYPES, **COMPILE_OPTIONS,
+                "scale": call.scale * LOG2_E, **COMPILE_OPTIONS,
             }  # fmt: skip
             start(items * len(pack), _quantized(packed, len(pack), shape.keys) if shape.aligned else packed, shared)
     return out
@@ -170,6 +170,7 @@ def attend_portable_with(sparse: SparseCall, launch: Launch) -> Tensor:
         attend_blocks[(programs,)](
             packed_k=k, packed_v=v, block_scales=packed.block_scales, **shared, **constants,
             BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, DESCRIPTORS=launch.descriptors,
+            FIXED_PEAK=launch.fixed_peak and sparse.dense.q.dtype in FIXED_PEAK_DTYPES,
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip
 
@@ -195,7 +196,10 @@ def attend_hopper(sparse: SparseCall) -> Tensor:
 
     def start(programs: int, packed: Packed, shared: dict[str, Any]) -> None:
         k, v = (TensorDescriptor.from_tensor(x, [BLOCK.value, dim], layout) for x in (packed.k, packed.v))
-        attend_blocks[(programs,)](packed_k=k, packed_v=v, **shared, DIM=dim, num_warps=4, maxnreg=168)
+        attend_blocks[(programs,)](
+            packed_k=k, packed_v=v, **shared, DIM=dim, FIXED_PEAK=packed.k.dtype in FIXED_PEAK_DTYPES,
+            num_warps=4, maxnreg=168,
+        )  # fmt: skip
 
     with on_device(sparse.dense.q.device):
         return _attend(sparse, BlockShape(BLOCK.value, BLOCK.value), start)
