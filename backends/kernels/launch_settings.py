@@ -66,10 +66,10 @@ _SCALAR = (Launch(64, 32, 8, 1), Launch(32, 32, 8, 1), Launch(16, 32, 8, 1))
 ARCHITECTURES = (
     Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
     Architecture("sm_80", ("sm_80",), 163 * KIB, _AMPERE, _AMPERE, dense_launches=_AMPERE_DENSE),
-    Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER),
+    Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER, dense_launches=_AMPERE_DENSE),
     Architecture("sm_90", ("sm_90",), 227 * KIB, _HOPPER, _HOPPER, dense_launches=_HOPPER_DENSE),
     Architecture("sm_100", ("sm_100",), 227 * KIB, _BLACKWELL),
-    Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER),
+    Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER, dense_launches=_AMPERE_DENSE),
     Architecture("CDNA 2", ("gfx90a",), 64 * KIB, _CDNA),
     Architecture("CDNA 3", ("gfx942", "gfx950"), 64 * KIB, _CDNA, _CDNA),
     Architecture("RDNA 2", ("gfx1030",), 64 * KIB, _SCALAR, matrix_units=False),
