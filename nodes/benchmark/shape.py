@@ -58,7 +58,7 @@ def attention_shape(model: Any, latent: dict[str, Any]) -> AttentionShape:
         )
     heads, head_dim = max(found, key=math.prod)  # text refiners and audio streams are narrower than the picture's
     t, h, w = (math.ceil(cells / step) for cells, step in zip([1, *size][-3:], patch_thw, strict=True))
-    dtype = model.model.manual_cast_dtype or model.model.get_dtype()
+    dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
     return AttentionShape(batch, heads, head_dim, (t, h, w), dtype)
 
 

@@ -84,6 +84,13 @@ def test_a_unet_whose_first_level_has_no_attention_is_measured_at_its_second():
     assert (shape.batch, shape.grid_thw) == (3, (1, 7, 8))
 
 
+def test_the_data_type_follows_a_compute_dtype_node():
+    tiny = tiny_models.sd15()
+    model = tiny.model.clone()
+    model.set_model_compute_dtype(torch.bfloat16)
+    assert attention_shape(model, {"samples": tiny.latent}).dtype == torch.bfloat16
+
+
 def test_a_latent_that_is_no_picture_is_refused():
     with pytest.raises(ValueError, match="needs an image or video latent"):
         attention_shape(tiny_models.sd15().model, {"samples": torch.zeros(1, 4, 100)})
