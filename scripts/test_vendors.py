@@ -1,6 +1,7 @@
 """Checks npu against the real torch_npu, and neuron_bmm on a real XLA device. Needs Linux, but no accelerator.
 
 Each library pins its own torch, so each gets its own environment: about 1 GB for ascend and 7 GB for xla.
+ascend needs the CPU build of torch: if pip cannot find it, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index.
 """
 
 import argparse
