@@ -77,7 +77,7 @@ def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table
     progress = ProgressBar(len(BACKENDS) + 2)
     table = Table(str(shape), f"One attention call on {_device_name(device)}")
     try:
-        for contender in _contenders(call, TokenLayout(shape.grid_thw)):
+        for contender in _contenders(call, shape):
             throw_exception_if_processing_interrupted()
             measured = None
             if contender.attend is not None:
@@ -91,7 +91,7 @@ def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table
     return table
 
 
-def _contenders(call: Call, layout: TokenLayout) -> Iterator[Contender]:
+def _contenders(call: Call, shape: AttentionShape) -> Iterator[Contender]:
     from comfy.ldm.modules.attention import optimized_attention
 
     keywords = {"skip_reshape": True, "skip_output_reshape": True}
@@ -105,23 +105,26 @@ def _contenders(call: Call, layout: TokenLayout) -> Iterator[Contender]:
         else:
             choice = " The choice of auto." if backend is chosen else ""
             yield Contender(name, "dense", f"Runs as {backend.describe(call)}.{choice}", partial(backend.attend, call))
-    yield _sliding_tile(call, layout)
+    yield _sliding_tile(call, shape)
 
 
-def _sliding_tile(call: Call, layout: TokenLayout) -> Contender:
-    if layout.grid_thw[0] == 1:
-        return Contender("sliding_tile", "sparse", "It is for video, and this latent has one frame.")
+def _sliding_tile(call: Call, shape: AttentionShape) -> Contender:
+    if not shape.takes_tiles:
+        reason = "sliding_tile needs a video model that this pack knows, and this is none. Use a dense backend."
+        return Contender("sliding_tile", "sparse", reason)
     defaults = Settings()
-    tiling = Tiling(layout, defaults.tile_for(layout.grid_thw))
+    tiling = Tiling(TokenLayout(shape.grid_thw), defaults.tile_for(shape.grid_thw))
     windows = select_windows(call, tiling, defaults.density, defaults.summarize)
     sparse = SparseCall(call, tiling, windows, defaults.summarize)
     executor = executors.choose(sparse)
     density = sum(map(tiling.density, windows)) / len(windows)
-    note = (
-        f"Executor: {executor.name}. Density {density:.2f}, without the time to choose windows. "
-        f"Its error is for made-up data; a run reports the real one. {executor.note or ''}"
+    notes = (
+        f"Executor: {executor.name}. Density {density:.2f}, without the time to choose windows.",
+        "Its error is for made-up data; a run reports the real one.",
+        "At this size a run stays dense, unless you lower min_tokens." if shape.tokens < defaults.min_tokens else None,
+        executor.note,
     )
-    return Contender("sliding_tile", "sparse", note.strip(), partial(executor.attend, sparse))
+    return Contender("sliding_tile", "sparse", " ".join(filter(None, notes)), partial(executor.attend, sparse))
 
 
 def _device_name(device: torch.device) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from ...backends.refusals import dtype_name
 from ...backends.sliding_tile.geometry import Thw
+from ..families import UnknownLayout, recognise
 
 # What ComfyUI's models call these numbers.
 _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")
@@ -23,6 +24,7 @@ class AttentionShape:
     head_dim: int
     grid_thw: Thw
     dtype: torch.dtype
+    takes_tiles: bool = True  # whether sliding tiles know the model
 
     @property
     def tokens(self) -> int:
@@ -50,7 +52,7 @@ def attention_shape(model: Any, latent: dict[str, Any]) -> AttentionShape:
         attention, patch_thw = _first_unet_attention(network)
     else:
         attention, patch_thw = network, _patch(network)
-    found = [heads for module in attention.modules() if (heads := _heads(module))]
+    found = list(filter(None, map(_heads, attention.modules())))
     if not found:
         raise ValueError(
             f"Attention Benchmark cannot tell the attention shape of {type(network).__name__}. "
@@ -59,7 +61,15 @@ def attention_shape(model: Any, latent: dict[str, Any]) -> AttentionShape:
     heads, head_dim = max(found, key=math.prod)  # text refiners and audio streams are narrower than the picture's
     t, h, w = (math.ceil(cells / step) for cells, step in zip([1, *size][-3:], patch_thw, strict=True))
     dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
-    return AttentionShape(batch, heads, head_dim, (t, h, w), dtype)
+    return AttentionShape(batch, heads, head_dim, (t, h, w), dtype, _is_known_family(network))
+
+
+def _is_known_family(network: Any) -> bool:
+    try:
+        recognise(network)
+    except UnknownLayout:
+        return False
+    return True
 
 
 def _sampled_latent(model: Any, latent: dict[str, Any]) -> torch.Tensor:
