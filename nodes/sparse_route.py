@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..backends.contract import BackendError, Call
 from ..backends.sliding_tile import executors
+from ..backends.sliding_tile.ambient import own_dtypes_and_devices
 from ..backends.sliding_tile.call import SparseCall
 from ..backends.sliding_tile.geometry import Thw, Tiling, TokenLayout
 from ..backends.sliding_tile.sampled_error import sampled_error
@@ -99,7 +100,8 @@ class SparsePass:
         qk_8bit = settings.qk_8bit and not call.needs_full_precision
         if settings.qk_8bit and not qk_8bit:
             self.run.report.note("qk_8bit was not used for calls that the model marks as needing full precision.")
-        output = self._attend_sparsely(dense, tiling, layer, qk_8bit)
+        with own_dtypes_and_devices(dense.q.device):
+            output = self._attend_sparsely(dense, tiling, layer, qk_8bit)
         return "its windows cover the whole video" if output is None else call.to_host(output)
 
     def finish(self) -> None:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import comfy_server
 import random_models
@@ -16,6 +17,7 @@ def comfyui():
         pytest.skip("needs ComfyUI")
     root = Path(os.environ["COMFYUI_PATH"])
     random_models.start_host(root)
+    torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of real float32
     return root
 
 

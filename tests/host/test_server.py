@@ -126,10 +126,12 @@ def test_windows_linked_from_another_node_are_checked_too(server):
 
 
 def test_a_strategy_file_from_the_models_folder(server):
-    prompt = sampling_prompt(settings={"strategy": ["strategy", 0]})
+    prompt, _ = from_checkpoint(server, "wan_t2v", settings={"strategy": ["strategy", 0]})
     prompt["strategy"] = {"class_type": "SlidingTileStrategy", "inputs": {"strategy_name": "tiny.json"}}
     with pytest.raises(Rejected, match="Put it in models/attention_strategies"):
         server.queue(prompt)
+    empty_dropdown = {"class_type": "SlidingTileStrategy", "inputs": {"strategy_name": None}}
+    assert "Put it in models/" in failure(server.run(prompt | {"strategy": empty_dropdown}))[1]
 
     tiny, path = build("wan_t2v"), server.base / "models" / "attention_strategies" / "tiny.json"
     tiny.cfg = 1.0
