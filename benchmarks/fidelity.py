@@ -26,16 +26,18 @@ checkout.load_pack()
 
 from attention_backends.backends.dense import make_call
 from attention_backends.backends.sliding_tile.call import SparseCall
-from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import Thw, Tiling, TokenLayout
 from attention_backends.backends.sliding_tile.library import choose_windows, video_attention
 from attention_backends.backends.sliding_tile.sampled_error import sampled_error
 from attention_backends.backends.sliding_tile.triton_executor import attend_portable
 
 LAYOUT = TokenLayout(GRID_THW)
 FIXED_TILE = (4, 4, 4)
-FIXED_WINDOWS = ((1, 3, 3), (3, 3, 3), (3, 3, 5), (3, 5, 5))
-MAIN_DENSITY = 0.1875  # that of window 3,3,3 on FIXED_TILE
-DENSITIES = (0.1, MAIN_DENSITY, 0.25, 0.5)
+MAIN_WINDOW = (3, 3, 3)
+FIXED_WINDOWS = [(1, 3, 3), MAIN_WINDOW, (3, 3, 5), (3, 5, 5)]
+MAIN_DENSITY = 0.1875  # that of MAIN_WINDOW on FIXED_TILE
+DENSITIES = [0.1, MAIN_DENSITY, 0.25, 0.5]
+PEER_DIM = 128  # the only head size that sol_attn takes on a CPU; channels of zeros change nothing
 HEAD_STEP = 3  # every third head: 32 of the 96 that are captured
 
 
@@ -52,8 +54,10 @@ class Comparison:
         squared = (output - self.dense).square().sum((2, 3)) / self.dense.square().sum((2, 3))
         return squared.mean().sqrt().item()
 
-    def choose(self, density: float, far_tiles: str) -> SparseCall:
-        tile, windows = choose_windows(self.q, self.k, self.v, GRID_THW, density=density, far_tiles=far_tiles)
+    def choose(self, density: float, far_tiles: str, tile: str | Thw = "auto") -> SparseCall:
+        tile, windows = choose_windows(
+            self.q, self.k, self.v, GRID_THW, tile=tile, density=density, far_tiles=far_tiles
+        )
         call = make_call(self.q, self.k, self.v)
         return SparseCall(call, Tiling(LAYOUT, tile), tuple(windows), far_tiles == "summarize")
 
@@ -69,13 +73,13 @@ class Comparison:
         print(f"| {method} | {tile} | {density:.4f} | {error:.3f} | {sampled:.3f} |", flush=True)
         return error
 
-    def fixed(self, window: tuple[int, int, int]) -> float:
+    def fixed(self, window: Thw) -> float:
         call = make_call(self.q, self.k, self.v)
         sparse = SparseCall(call, Tiling(LAYOUT, FIXED_TILE), (window,) * self.q.shape[1], summarize=False)
         return self.report(f"window {','.join(map(str, window))}, drop", sparse, self.attend(sparse))
 
-    def auto(self, density: float, far_tiles: str) -> float:
-        sparse = self.choose(density, far_tiles)
+    def auto(self, density: float, far_tiles: str, tile: str | Thw = "auto") -> float:
+        sparse = self.choose(density, far_tiles, tile)
         return self.report(f"auto, {far_tiles}", sparse, self.attend(sparse))
 
     def auto_8bit(self, density: float) -> float:
@@ -89,8 +93,10 @@ class Comparison:
         """Head by head, as its CPU version holds all scores. Its band around the diagonal comes on top of `density`."""
         from comfy_kitchen import sol_attn
 
-        heads = zip(*(x.transpose(1, 2).split(1, 2) for x in (self.q, self.k, self.v)), strict=True)
-        outputs = [sol_attn(q.contiguous(), k.contiguous(), v.contiguous(), topk_ratio=density) for q, k, v in heads]
+        dim = self.q.shape[3]
+        padded = (torch.nn.functional.pad(x, (0, PEER_DIM - dim)) for x in (self.q, self.k, self.v))
+        heads = zip(*(x.transpose(0, 1)[:, :, :, None] for x in padded), strict=True)
+        outputs = [sol_attn(*head, scale=dim**-0.5, topk_ratio=density)[..., :dim] for head in heads]
         error = self.error(torch.cat(outputs, 2).transpose(1, 2))
         print(f"| comfy-kitchen sol_attn, top-k | | {density:.4f} | {error:.3f} | |", flush=True)
         return error
@@ -115,32 +121,21 @@ def is_installed(module: str, package: str, purpose: str) -> bool:
     return found
 
 
-def compare_methods(heads: Comparison, densities: list[float]) -> None:
-    has_peer = is_installed("comfy_kitchen", "comfy-kitchen", "The peer's row")
-    has_triton = is_installed("triton", "triton-windows" if os.name == "nt" else "triton", "The 8-bit row")
+def compare_methods(heads: Comparison, quick: bool, has_peer: bool) -> None:
+    windows, densities = ([MAIN_WINDOW], [MAIN_DENSITY]) if quick else (FIXED_WINDOWS, DENSITIES)
     print("| Method | Tile | Density | Error | Sampled error |\n|---|---|---|---|---|")
-    fixed = {window: heads.fixed(window) for window in FIXED_WINDOWS}
+    fixed = {window: heads.fixed(window) for window in windows}
     for density in densities:
         heads.auto(density, "drop")
     auto = {density: heads.auto(density, "summarize") for density in densities}
+    heads.auto(MAIN_DENSITY, "summarize", FIXED_TILE)
     peer = {density: heads.sol_attn(density) for density in densities if has_peer}
-    if has_triton:
+    if not quick and is_installed("triton", "triton-windows" if os.name == "nt" else "triton", "The 8-bit row"):
         heads.auto_8bit(MAIN_DENSITY)
     print(f"\nAt density {MAIN_DENSITY}, the error of auto with summaries is")
-    print(f"  {auto[MAIN_DENSITY] / fixed[3, 3, 3]:.2f} times that of window 3,3,3")
+    print(f"  {auto[MAIN_DENSITY] / fixed[MAIN_WINDOW]:.3f} times that of window 3,3,3")
     if has_peer:
-        print(f"  {auto[MAIN_DENSITY] / peer[MAIN_DENSITY]:.2f} times that of sol_attn")
-
-
-def compare_layers(captured: Tensor, device: torch.device) -> None:
-    """As in a model, where only the heads of one layer share a budget."""
-    for layer, qkv in zip(LAYERS, captured.unbind(1), strict=True):
-        print(f"\nLayer {layer}\n\n| Method | Tile | Density | Error | Sampled error |\n|---|---|---|---|---|")
-        heads = Comparison(qkv, device)
-        heads.fixed((3, 3, 3))
-        heads.auto(MAIN_DENSITY, "summarize")
-        if is_installed("comfy_kitchen", "comfy-kitchen", "The peer's row"):
-            heads.sol_attn(MAIN_DENSITY)
+        print(f"  {auto[MAIN_DENSITY] / peer[MAIN_DENSITY]:.3f} times that of sol_attn")
 
 
 @torch.inference_mode()
@@ -148,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("video", type=Path, help="any video of at least 64 frames")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the captured tensors (680 MB a video)")
-    parser.add_argument("--quick", action="store_true", help=f"density {MAIN_DENSITY} only")
+    parser.add_argument("--quick", action="store_true", help=f"density {MAIN_DENSITY} only, and no 8-bit row")
     parser.add_argument("--by-layer", action="store_true", help="one call for each layer, with all its 16 heads")
     options = parser.parse_args()
     if not all(is_installed(package, package, "The benchmark") for package in ("av", "transformers")):
@@ -159,11 +154,13 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     print(f"{MODEL} on {options.video.name}, grid {'x'.join(map(str, GRID_THW))}, {device.type}\n")
-    if options.by_layer:
-        compare_layers(captured, device)
+    has_peer = is_installed("comfy_kitchen", "comfy-kitchen", "The peer's row")
+    if options.by_layer:  # as in a model, where only the heads of one layer share a budget
+        for layer, qkv in zip(LAYERS, captured.unbind(1), strict=True):
+            print(f"\nLayer {layer}\n")
+            compare_methods(Comparison(qkv, device), quick=True, has_peer=has_peer)
     else:
-        heads = Comparison(captured.flatten(1, 2)[:, ::HEAD_STEP], device)
-        compare_methods(heads, [MAIN_DENSITY] if options.quick else list(DENSITIES))
+        compare_methods(Comparison(captured.flatten(1, 2)[:, ::HEAD_STEP], device), options.quick, has_peer)
 
 
 if __name__ == "__main__":

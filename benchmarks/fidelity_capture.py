@@ -42,7 +42,7 @@ def capture(clip: Tensor, device: torch.device) -> Tensor:
     """(3, layers, heads, tokens, dim) on the CPU: q, k and v of `LAYERS`, after the rotary embedding."""
     from transformers import AttentionInterface, VJEPA2Model
 
-    seen = []
+    seen: list[Tensor] = []
 
     def record(module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> tuple:
         if module in recorded:
