@@ -224,7 +224,7 @@ def first_working(variant: Variant) -> Kernel | None:
 
 def status(variant: Variant) -> str:
     """The generation that computes this variant, if any, and why each one ahead of it does not."""
-    findings = []
+    findings: list[str] = []
     for generation in GENERATIONS:
         result = checked(generation, variant)
         if isinstance(result, Kernel):
