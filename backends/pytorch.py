@@ -70,7 +70,7 @@ def _cudnn(call: Call) -> Tensor:
     )[0]
 
 
-def _within_int32(x: Tensor) -> Tensor:
+def within_int32(x: Tensor) -> Tensor:
     """The memory-efficient kernel multiplies a token's number by its stride in 32 bits."""
     return x.contiguous() if x.shape[2] * x.stride(2) >= 2**31 else x
 
@@ -87,7 +87,7 @@ def _launch(call: Call) -> Tensor:
     elif kernel == SDPBackend.CUDNN_ATTENTION:
         output = _cudnn(call)
     elif kernel == SDPBackend.EFFICIENT_ATTENTION:
-        output = _sdpa(replace(call, k=_within_int32(call.k), v=_within_int32(call.v)))
+        output = _sdpa(replace(call, k=within_int32(call.k), v=within_int32(call.v)))
     else:
         output = _sdpa(call)
     if call.mask is None or call.q.is_cpu or (kernel == SDPBackend.EFFICIENT_ATTENTION and not torch.version.hip):

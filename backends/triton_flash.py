@@ -19,6 +19,7 @@ from .kernels.launch import (
 from .kernels.launch_settings import Launch, architecture_of, target_of
 from .kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
 from .sliding_tile import executors
+from .sliding_tile.ambient import own_dtypes_and_devices
 from .sliding_tile.call import SparseCall
 from .sliding_tile.geometry import DENSE_WINDOW, TokenLayout, tiling_of
 
@@ -28,15 +29,14 @@ HOPPER_WINS_TOKENS = 16384  # from here on it is faster than cuDNN
 
 
 def _mask_arguments(call: Call) -> dict[str, Any]:
-    if call.mask is None:
-        return {"mask": None, "mask_batch": 0, "mask_head": 0, "mask_query": 0, "MASK_HAS_ROWS": False}
-    mask = call.mask.expand(-1, -1, -1, call.k.shape[2])
-    if mask.stride(3) != 1:
-        mask = mask.contiguous()
-    batch, head, query = (stride * (size > 1) for size, stride in zip(mask.shape[:3], mask.stride()[:3], strict=True))
-    if mask.dtype == torch.bool:
-        mask = mask.view(torch.uint8)
-    return {"mask": mask, "mask_batch": batch, "mask_head": head, "mask_query": query, "MASK_HAS_ROWS": query != 0}
+    mask, strides = call.mask, [0, 0, 0, 0]
+    if mask is not None:
+        if mask.stride(3) > 1:
+            mask = mask.contiguous()
+        strides = [stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+        mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    names = "mask_batch", "mask_head", "mask_query", "MASK_KEY"
+    return {"mask": mask, "MASK_HAS_ROWS": strides[2] != 0, **dict(zip(names, strides, strict=True))}
 
 
 def attend_with(call: Call, sequences: Sequences | None, launch: Launch) -> Tensor:
@@ -94,7 +94,8 @@ def _attend(call: Call) -> Tensor:
         return _attend_portable(call)
     _, heads, tokens, _ = call.q.shape
     tiling = tiling_of(TokenLayout((1, 1, tokens)), (1, 1, tokens))
-    return executors.HOPPER.attend(SparseCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
+    with own_dtypes_and_devices(call.q.device):
+        return executors.HOPPER.attend(SparseCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
 
 
 @cache

@@ -1,6 +1,5 @@
 """Other people's attention, each called in the way that suits it best."""
 
-import importlib.util
 from functools import partial
 
 import torch
@@ -52,10 +51,10 @@ def flex_on_tiled_input(qkv: tuple[Tensor, ...], grid: Thw, tile: Thw, window: T
 
 def sol_attn_peers(q: Tensor, k: Tensor, v: Tensor, density: float) -> dict[str, Contender]:
     """ComfyUI's own sparse kernel, with and without the pooled term that corresponds to our summaries."""
-    if importlib.util.find_spec("comfy_kitchen") is None:
-        print("\nThe rows for sol_attn are left out: install comfy-kitchen.")
+    try:
+        from comfy_kitchen import sol_attn
+    except ImportError:
+        print("\nThe rows for sol_attn are left out: install comfy-kitchen 0.2.44 or later.")
         return {}
-    from comfy_kitchen import sol_attn
-
     call = partial(sol_attn, *(x.transpose(1, 2) for x in (q, k, v)), topk_ratio=density)
     return {"comfy-kitchen sol_attn, no tail": partial(call, tail=False), "comfy-kitchen sol_attn": call}

@@ -245,11 +245,13 @@ def main() -> None:
     executor = executors.choose(sparse_call((1, 1, 1), 1))
     machine = harness.describe_machine()
     print(f"{machine}. 'ours' is the {executor.name} executor. {executor.note or ''}")
-    results = {name: RACES[name]().run() for name in options.cases if name in RACES}
+    results = {}
+    for name in (name for name in options.cases if name in RACES):
+        results[name] = RACES[name]().run()
+        if options.save:
+            options.save.write_text(json.dumps({"machine": machine, "milliseconds": results}, indent=1))
     if "scaling" in options.cases:
         scaling()
-    if options.save:
-        options.save.write_text(json.dumps({"machine": machine, "milliseconds": results}, indent=1))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def simulated_ranges(q, k, v, starts, counts, longest, scale):
 
 
 def simulated_biased(q, k, v, scale, bias):
-    return with_log_totals(q, k, v, scale, bias.to(q.dtype)[:, None, None])
+    return with_log_totals(q, k, v, scale, 0 if bias is None else bias.to(q.dtype)[:, None, None])
 
 
 @pytest.fixture(params=["PLAIN", "PLAIN_STRIPS", "PLAIN_STRIPS without flash", "PORTABLE", "PORTABLE_8BIT", "HOPPER"])
@@ -138,7 +138,7 @@ def test_head_sizes(executor, device, dim):
 
 
 def test_grouped_heads_odd_strides_and_a_scale(executor, device):
-    sparse = make(device, (3, 5, 9), (2, 4, 8), [(1, 1, 1), (1, 3, 1), (3, 1, 1), (1, 1, 1)])
+    sparse = make(device, (3, 5, 9), (2, 4, 8), [(1, 1, 1), (1, 3, 1), (3, 1, 1), (1, 1, 1)], after=3)
     k = sparse.dense.k[:, :2].mT.contiguous().mT
     check(executor, changed(sparse, k=k, v=sparse.dense.v[:, 1:3], scale=0.05))
 
@@ -152,6 +152,16 @@ def test_hidden_keys_reach_nothing_and_a_blind_row_is_zero(executor, device):
     got = executor.attend(changed(sparse, k=k, v=v))
     assert reference.relative_error(got, expected(sparse)) < tolerance(executor, sparse)
     assert not got[1].any()
+
+
+def test_hidden_text_reaches_nothing(executor, device):
+    sparse = make(device, (2, 8, 16), (2, 8, 8), [(1, 1, 1)], before=8, batch=2, summarize=True)
+    visible = torch.ones(2, 1, 1, 264, dtype=torch.bool, device=device)
+    visible[0, ..., 4:8] = visible[1, ..., :8] = False
+    sparse = changed(sparse, mask=visible)
+    k, v = (x.masked_fill(~visible.mT, math.nan) for x in (sparse.dense.k, sparse.dense.v))
+    got = executor.attend(changed(sparse, k=k, v=v))
+    assert reference.relative_error(got, expected(sparse)) < tolerance(executor, sparse)
 
 
 @pytest.mark.parametrize("kind", ["holes", "soft"])

@@ -158,6 +158,7 @@ def test_hidden_keys_do_not_sway_the_scores(device, dtype):
     before = scoring.window_errors(call, TILING, [(1, 4)] * 3, True, 0)
     for x in (call.k, call.v):
         x.masked_fill_(~call.mask.mT, 60_000)
+        x[:, :, 5], x[:, :, 10] = math.nan, math.inf
     assert before.max() < 100
     torch.testing.assert_close(scoring.window_errors(call, TILING, [(1, 4)] * 3, True, 0), before)
 

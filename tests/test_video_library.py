@@ -67,6 +67,15 @@ def test_the_drop_in_takes_tile_order_and_padded_text(device, text, text_length)
     assert_right(got, reference.sliding_tiles(q, k, v, grid, (6, 8, 8), windows, after=text, mask=mask)[:, :, order])
 
 
+@pytest.mark.parametrize("windows", ["auto", "1,1,3"])
+def test_autocast_and_a_default_device_change_nothing(device, windows):
+    grid, tile = (6, 12, 11 if windows == "auto" else 13), (2, 4, 4)  # sizes that no earlier test has cached
+    q, k, v = random_qkv(device, math.prod(grid) + 8)
+    with torch.autocast(device.type, torch.bfloat16), torch.device("meta"):
+        got = video_attention(q, k, v, grid, windows, after=8, tile=tile)
+    assert torch.equal(got, video_attention(q, k, v, grid, windows, after=8, tile=tile))
+
+
 def test_an_empty_batch(device):
     assert video_attention(*random_qkv(device, batch=0), GRID).shape == (0, 2, TOKENS, 16)
 

@@ -39,6 +39,7 @@ def attend_dense(
     heads: tl.tensor, heads_per_kv: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, scale: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, CAUSAL: tl.constexpr, MASK_HAS_ROWS: tl.constexpr,
+    MASK_KEY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of queries of one head. The grid has one axis, because the other two end at 65,535."""
     query_blocks = tl.cdiv(query_count, BLOCK_M)
@@ -96,10 +97,10 @@ def attend_dense(
             if slopes is not None:
                 scores -= slope * tl.abs(query + (key_count - query_count) - key[None, :])
             if MASK_HAS_ROWS:
-                entries = mask + query.to(tl.int64) * mask_query + key[None, :]
+                entries = mask + query.to(tl.int64) * mask_query + key[None, :] * MASK_KEY
                 scores += mask_bias(entries, (query < query_count) & inside[None, :])
             elif mask is not None:
-                scores += mask_bias(mask + key, inside)[None, :]
+                scores += mask_bias(mask + key * MASK_KEY, inside)[None, :]
             if AT_EDGE:
                 scores = tl.where(inside[None, :], scores, float("-inf"))
                 if CAUSAL:

@@ -48,8 +48,7 @@ def in_pytorch(q: Tensor, k: Tensor, v: Tensor, keys: Blocks) -> BlockSoftmax:
     # Scores are gathered rather than keys, being fewer. A mean key's score is the mean of the scores.
     scores = torch.baddbmm(_offsets(q, k, keys), q, k.to(q.dtype).mT).transpose(0, 1).index_select(2, keys.tokens)
     scores = scores.contiguous().unflatten(2, keys.bias.shape)
-    if q.dtype == torch.float16:
-        scores.nan_to_num_()
+    scores.nan_to_num_()  # float16 can overflow, and a hidden key may hold anything
     pooled_scores = pooled_values = None
     if keys.pooling is not None:
         pooled_scores = torch.bmm(scores.flatten(0, 1).transpose(0, 1), keys.pooling.mT).transpose(0, 1)
@@ -57,7 +56,7 @@ def in_pytorch(q: Tensor, k: Tensor, v: Tensor, keys: Blocks) -> BlockSoftmax:
     weights = scores.add_(keys.bias).clamp_min_(torch.finfo(q.dtype).min).softmax(3)
     log_masses = scores.amax(3) - weights.amax(3).float().log()
     del scores
-    values = v.index_select(1, keys.tokens).to(q.dtype).view(heads * blocks, width, -1)
+    values = v.index_select(1, keys.tokens).to(q.dtype).nan_to_num_().view(heads * blocks, width, -1)
     if keys.pooling is not None:
         pooled_values = torch.bmm(keys.pooling.repeat(heads, 1, 1), values).unflatten(0, (heads, blocks))
     means = torch.bmm(weights.flatten(1, 2).transpose(0, 1), values)

@@ -11,6 +11,7 @@ from ..contract import Call
 from ..kernels.launch_settings import architecture_of, target_of
 from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
 from . import boxes, plan, strip_executor, strips, torch_executor, torch_kernels, triton_executor
+from .ambient import own_dtypes_and_devices
 from .call import SparseCall
 from .geometry import DENSE_WINDOW, Tiling, TokenLayout
 
@@ -39,6 +40,9 @@ def _failed_trial(executor: Executor, device: torch.device, dtype: torch.dtype, 
     layout = TokenLayout((5, 9, 20), before=7, after=3)
 
     def sparse_call(call: Call) -> SparseCall:
+        if executor is not PORTABLE_8BIT:  # one late score that overflows a fixed peak
+            call.q[..., 0], call.k[..., 0] = 0, 0
+            call.q[:, :, 20, 0], call.k[:, :, 800, 0] = 64, 64
         mask = (torch.arange(layout.tokens, device=call.q.device) != 2)[None, None, None]
         return SparseCall(replace(call, mask=mask), Tiling(layout, (3, 8, 8)), ((1, 1, 1), DENSE_WINDOW), True)
 
@@ -46,7 +50,8 @@ def _failed_trial(executor: Executor, device: torch.device, dtype: torch.dtype, 
         got = executor.attend(sparse_call(trial_call(device, dtype, layout.tokens, dim))).cpu()
         return got, PLAIN.attend(sparse_call(trial_call(torch.device("cpu"), torch.float32, layout.tokens, dim)))
 
-    failure = failure_of_check(trial, 0.04 if executor is PORTABLE_8BIT else 0.015)
+    with own_dtypes_and_devices(device):
+        failure = failure_of_check(trial, 0.04 if executor is PORTABLE_8BIT else 0.015)
     return failure and f"The kernel '{executor.name}' failed its trial launch: {failure}."
 
 

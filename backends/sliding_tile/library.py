@@ -10,6 +10,7 @@ from torch import Tensor
 from ..contract import BackendError, Call
 from ..dense import make_call
 from . import executors
+from .ambient import own_dtypes_and_devices
 from .call import SparseCall
 from .geometry import PUBLISHED_TILE, Thw, TokenLayout, tiling_of
 from .selection import select_windows
@@ -83,9 +84,10 @@ def video_attention(
     tokens = _token_layout(call, grid, before, after)
     spec, summarize = parse_windows(windows), _summarizes(far_tiles)
     _check_density(density)
-    tiling = tiling_of(tokens, parse_tile(tile) or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
-    chosen = select_windows(call, tiling, density, summarize) if spec.is_auto else spec.for_heads(call.q.shape[1])
-    out = _attend(SparseCall(call, tiling, chosen, summarize, qk_8bit))
+    with own_dtypes_and_devices(q.device):
+        tiling = tiling_of(tokens, parse_tile(tile) or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
+        chosen = select_windows(call, tiling, density, summarize) if spec.is_auto else spec.for_heads(call.q.shape[1])
+        out = _attend(SparseCall(call, tiling, chosen, summarize, qk_8bit))
     return out.transpose(1, 2) if layout == "bshd" else out
 
 
@@ -107,9 +109,10 @@ def choose_windows(
     call = make_call(q, k, v, scale=scale, layout=layout)
     tokens = _token_layout(call, grid, before, after)
     _check_density(density)
-    tiling = tiling_of(tokens, parse_tile(tile) or fit_tile(tokens.grid_thw))
-    windows = select_windows(call, tiling, density, _summarizes(far_tiles))
-    return tiling.tile_thw, [tiling.extent(window) for window in windows]
+    with own_dtypes_and_devices(q.device):
+        tiling = tiling_of(tokens, parse_tile(tile) or fit_tile(tokens.grid_thw))
+        windows = select_windows(call, tiling, density, _summarizes(far_tiles))
+        return tiling.tile_thw, [tiling.extent(window) for window in windows]
 
 
 def _whole_tile_grid(dit_seq_shape: str) -> Thw:
@@ -149,4 +152,5 @@ def sliding_tile_attention(
     if spec.is_auto:
         raise ValueError("window_size must be one (t, h, w) for each head. For 'auto', use video_attention.")
     tiling = tiling_of(layout, PUBLISHED_TILE, already_tiled=True)
-    return _attend(SparseCall(call, tiling, spec.for_heads(call.q.shape[1]), summarize=False))
+    with own_dtypes_and_devices(q_all.device):
+        return _attend(SparseCall(call, tiling, spec.for_heads(call.q.shape[1]), summarize=False))

@@ -117,8 +117,9 @@ def _run_blocks(start: Tensor, end: Tensor, shape: BlockShape) -> tuple[Tensor, 
 def _summary_blocks(groups: QueryGroups, shape: BlockShape) -> tuple[Tensor, Tensor, Tensor]:
     """Group, first row and visibility words of each block of summaries that holds a far one."""
     far = groups.far_summaries()
-    far = pad(far, (0, -far.shape[1] % shape.keys)).view(len(far), -1, shape.keys // 32, 32)
-    words = (far.long() << torch.arange(32)).sum(-1)
+    far = pad(far, (0, -far.shape[1] % shape.keys)).view(len(far), -1, shape.keys // 8, 8)
+    octets = (far.view(torch.uint8) << torch.arange(8, dtype=torch.uint8)).sum(-1, dtype=torch.uint8)
+    words = octets.view(torch.int32).long()
     group, block = words.any(-1).nonzero().unbind(1)
     return group, PackedRows.of(groups.tiling, True).summary_row + block * shape.keys, words[group, block]
 

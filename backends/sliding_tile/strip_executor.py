@@ -6,16 +6,16 @@ second call, and the two softmaxes are merged.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag
 
+from ..contract import Call
 from ..kernels.launch import kernel_ready
-from ..pytorch import PYTORCH
 from . import torch_kernels
 from .call import SparseCall
+from .geometry import TokenLayout
 from .key_bias import HIDDEN, key_bias
 from .strips import ITEM_QUERIES, Strips, strips_of
 from .torch_executor import BIAS_SHIFT, GATHER_BYTES, Positions, attend_torch, positions_of
@@ -43,16 +43,20 @@ def _gather(sources: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
     return gathered
 
 
-def _tail(x: Tensor, positions: Positions, hidden: Tensor | None, summarize: bool) -> Tensor:
-    """One head's global keys or values, then its summaries."""
-    others = x[positions.others] if hidden is None else x[positions.others].masked_fill_(hidden[:, None], 0)
-    if not summarize:
-        return others
-    return torch.cat([others, embedding_bag(positions.tile_order, x, positions.group_bounds[:-1], mode="mean")])
+def _global_rows(x: Tensor, positions: Positions, bias: Tensor) -> Tensor:
+    """Hidden ones become zeros, since a weight of zero does not cancel a NaN."""
+    return x[..., positions.others, :].masked_fill_((bias == -math.inf)[..., None], 0)
+
+
+def _merge_tail(output: Tensor, log_total: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor) -> None:
+    """Let biased keys join a finished softmax, in place."""
+    # Finite, since PyTorch's versions disagree on the total of a row that sees nothing.
+    tail, tail_log_total = torch_kernels.attend_biased(q, k, v, scale, (bias - BIAS_SHIFT).clamp_(min=HIDDEN))
+    output.lerp_(tail, (tail_log_total - log_total + BIAS_SHIFT).sigmoid()[..., None].to(output.dtype))
 
 
 def _attend_heads(
-    sparse: SparseCall, qkv: Sequence[Sequence[Tensor]], plans: Sequence[Strips], bias: Tensor | None
+    sparse: SparseCall, qkv: Sequence[Sequence[Tensor]], plans: Sequence[Strips], bias: Tensor
 ) -> Iterator[Tensor]:
     """Each head's output, in the order of its plan's queries. `bias` is that of the global keys."""
     positions, scale = positions_of(sparse.tiling, qkv[0][0].device), sparse.dense.scale
@@ -65,26 +69,29 @@ def _attend_heads(
     outputs, log_totals = torch_kernels.attend_ranges(q, k, v, starts, counts, longest, scale)
     del k, v
 
-    hidden = None if bias is None else bias == -math.inf
-    global_bias = q.new_zeros(len(positions.others), dtype=torch.float32) if bias is None else bias
-    # Finite, since PyTorch's versions disagree on the total of a row that sees nothing.
-    tail_bias = (torch.cat([global_bias, positions.group_bounds.diff().log()]) - BIAS_SHIFT).clamp(min=HIDDEN)
     items = [len(plan.groups) for plan in plans]
-    parts = zip(plans, qkv[1], qkv[2], *(x.split(items) for x in (q, outputs, log_totals)), strict=True)
+    parts = zip(plans, qkv[1], qkv[2], *(x[:, None].split(items) for x in (q, outputs, log_totals)), strict=True)
     for plan, head_k, head_v, head_q, output, log_total in parts:
-        summarize = plan.far_summaries is not None
-        if summarize or len(global_bias):
-            if plan.far_summaries is None:
-                item_bias = tail_bias[: len(global_bias)].expand(len(head_q), -1)
-            else:
-                item_bias = tail_bias.where(pad(plan.far_summaries, (len(global_bias), 0), value=True), HIDDEN)[
-                    plan.groups
-                ]
-            k, v = (_tail(x, positions, hidden, summarize).expand(len(head_q), 1, -1, -1) for x in (head_k, head_v))
-            tail_output, tail_log_total = torch_kernels.attend_biased(head_q[:, None], k, v, scale, item_bias)
-            tail_share = (tail_log_total[:, 0] - log_total + BIAS_SHIFT).sigmoid()
-            output.lerp_(tail_output[:, 0], tail_share[..., None].to(output.dtype))
-        yield output.flatten(0, 1)
+        tails, tail_bias = [_global_rows(x, positions, bias) for x in (head_k, head_v)], bias[None]
+        if plan.far_summaries is not None:
+            means = (embedding_bag(positions.tile_order, x, positions.group_bounds[:-1]) for x in (head_k, head_v))
+            tails = [torch.cat(pair) for pair in zip(tails, means, strict=True)]
+            summary_bias = positions.group_bounds.diff().float().log().where(plan.far_summaries, -math.inf)
+            tail_bias = torch.cat([bias.expand(len(summary_bias), -1), summary_bias], 1)[plan.groups]
+        if tail_bias.numel():
+            k, v = (x.expand(len(head_q), 1, -1, -1) for x in tails)
+            _merge_tail(output, log_total, head_q, k, v, scale, tail_bias)
+        yield output.flatten(0, 2)
+
+
+def _attend_global_queries(call: Call, layout: TokenLayout, positions: Positions, bias: Tensor) -> Tensor:
+    """All heads at once, as the queries are few. Heads that share their keys count as more queries of one head."""
+    q = call.q[:, :, positions.others].unflatten(1, (call.k.shape[1], -1)).flatten(2, 3)
+    k, v = (x.narrow(2, layout.before, layout.video_tokens) for x in (call.k, call.v))
+    output, log_total = torch_kernels.attend_biased(q, k, v, call.scale, None)
+    k, v = (_global_rows(x, positions, bias[:, None]) for x in (call.k, call.v))
+    _merge_tail(output, log_total, q, k, v, call.scale, bias)
+    return output.unflatten(2, (-1, len(positions.others))).flatten(1, 2)
 
 
 def attend_strips(sparse: SparseCall) -> Tensor:
@@ -96,17 +103,20 @@ def attend_strips(sparse: SparseCall) -> Tensor:
     plans = [by_window[window] for window in sparse.windows]
     heads_per_kv = call.q.shape[1] // call.k.shape[1]
     out = call.new_output()
+    bias = (
+        out.new_zeros(len(out), len(positions.others), dtype=torch.float32)
+        if bias is None
+        else bias[:, positions.others]
+    )
 
     for entry in range(len(out)):
-        global_bias = None if bias is None else bias[entry, positions.others]
         for heads in _head_sets(plans, call.q.shape[3] * call.q.element_size()):
             q = [call.q[entry, head] for head in heads]
             k, v = ([x[entry, head // heads_per_kv] for head in heads] for x in (call.k, call.v))
-            outputs = _attend_heads(sparse, (q, k, v), [plans[head] for head in heads], global_bias)
+            outputs = _attend_heads(sparse, (q, k, v), [plans[head] for head in heads], bias[entry])
             for head, output in zip(heads, outputs, strict=True):
                 out[entry, head].view(torch.int64).index_copy_(0, plans[head].queries, output.view(torch.int64))
             del output  # a view that would keep the whole set's buffer
     if len(positions.others):
-        mask = None if bias is None else bias.to(call.q.dtype)[:, None, None]
-        out[:, :, positions.others] = PYTORCH.attend(replace(call, q=call.q[:, :, positions.others], mask=mask))
+        out[:, :, positions.others] = _attend_global_queries(call, tiling.layout, positions, bias)
     return out

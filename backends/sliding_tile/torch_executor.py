@@ -9,7 +9,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..pytorch import PYTORCH
 from .boxes import BoxBatch, box_batches
 from .call import SparseCall
 from .geometry import Thw, Tiling
@@ -129,10 +128,11 @@ def attend_torch(sparse: SparseCall) -> Tensor:
             keys = Keys(k, v, None if bias is None else bias[entry])
             result = torch.empty_like(q)
             if len(positions.others):
-                rows = positions.others[None]
-                mask = None if keys.bias is None else keys.bias.to(q.dtype)[None, None, None]
-                everything = replace(call, q=_gather(q, rows), k=k.transpose(0, 1)[None], v=v.transpose(0, 1)[None])
-                result[positions.others] = PYTORCH.attend(replace(everything, mask=mask))[0].transpose(0, 1)
+                queries, every_bias = _gather(q, positions.others[None]), None if bias is None else bias[entry, None]
+                outputs = attend_boxes(
+                    queries, k.transpose(0, 1)[None], v.transpose(0, 1)[None], call.scale, every_bias
+                )
+                result[positions.others] = outputs[0].transpose(0, 1)
             if batches[0].far_summaries is not None:
                 keys = _with_summaries(keys, positions)
             del k, v

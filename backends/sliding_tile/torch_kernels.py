@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from .. import npu
 from ..contract import Call
-from ..pytorch import PYTORCH
+from ..pytorch import PYTORCH, within_int32
 
 
 def _parameters(q: Tensor) -> "cuda.SDPAParams":
@@ -32,12 +32,14 @@ def has_varlen_kernel(q: Tensor) -> bool:
 
 
 def attend_biased(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each row's total weight. `bias` is (batch, keys)."""
+    """The output, and the log of each row's total weight. `bias` is (batch or 1, keys)."""
     if bias is not None:
         keys = k.shape[2]
         aligned = pad(bias.to(q.dtype), (0, -keys % 16))[:, None, None, :keys]
         bias = aligned.expand(*q.shape[:3], keys)
-    out, log_total, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
+    out, log_total, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        q, within_int32(k), within_int32(v), bias, True, scale=scale
+    )
     return out, log_total[:, :, : q.shape[2]]
 
 
