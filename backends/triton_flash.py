@@ -137,7 +137,8 @@ def beats_sdpa(call: Call) -> bool:
     """Whether we were measured to be faster than PyTorch's best kernel on such a call, and can take it."""
     return (
         call.q.shape[2] >= HOPPER_WINS_TOKENS
-        and (call.q.shape[3] == 128 or call.mask is not None)  # at heads of 64, cuDNN is level with us
+        # At heads of 64, only the fixed peak of bfloat16 puts us ahead of cuDNN.
+        and (call.q.shape[3] == 128 or call.q.dtype == torch.bfloat16 or call.mask is not None)
         and _suits_hopper(call)
         and not (triton_declines(call) or _unavailable("NVIDIA", call.q.device))
         and _runs_on_hopper(call)

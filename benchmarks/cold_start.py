@@ -13,11 +13,12 @@ import harness
 from attention_backends.backends import video_attention
 
 CALLS = (
-    ("first call: 21x45x80, auto", (21, 45, 80), "auto", 0),
-    ("the same again", (21, 45, 80), "auto", 0),
-    ("a new size: 21x30x52", (21, 30, 52), "auto", 0),
-    ("new windows: 3,3,3", (21, 30, 52), "3,3,3", 0),
+    ("first call: 21x45x80, window 3,3,3", (21, 45, 80), "3,3,3", 0),
+    ("the same again", (21, 45, 80), "3,3,3", 0),
+    ("a new size: 21x30x52", (21, 30, 52), "3,3,3", 0),
     ("31x22x40, 77 text tokens, window 1,*,*", (31, 22, 40), "1,*,*", 77),
+    ("first call with auto windows: 21x45x80", (21, 45, 80), "auto", 0),
+    ("auto windows at a new size: 21x30x52", (21, 30, 52), "auto", 0),
 )
 
 

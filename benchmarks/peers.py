@@ -50,11 +50,11 @@ def flex_on_tiled_input(qkv: tuple[Tensor, ...], grid: Thw, tile: Thw, window: T
 
 
 def sol_attn_peers(q: Tensor, k: Tensor, v: Tensor, density: float) -> dict[str, Contender]:
-    """ComfyUI's own sparse kernel, with and without the pooled term that corresponds to our summaries."""
+    """ComfyUI's own sparse kernel, plain and as its node recommends. Both keep a pooled term, like our summaries."""
     try:
         from comfy_kitchen import sol_attn
     except ImportError:
         print("\nThe rows for sol_attn are left out: install comfy-kitchen 0.2.44 or later.")
         return {}
     call = partial(sol_attn, *(x.transpose(1, 2) for x in (q, k, v)), topk_ratio=density)
-    return {"comfy-kitchen sol_attn, no tail": partial(call, tail=False), "comfy-kitchen sol_attn": call}
+    return {"comfy-kitchen sol_attn": call, "comfy-kitchen sol_attn, 256 extra tokens": partial(call, token_aug=256)}

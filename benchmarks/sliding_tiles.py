@@ -78,7 +78,7 @@ def plain_executor() -> executors.Executor:
 
 def without_flash(sparse: SparseCall) -> Tensor:
     """As with PyTorch for Windows."""
-    with patch.object(torch_kernels, "has_flash_kernel", return_value=False):
+    with patch.object(torch_kernels, "has_flash_kernel", lambda q: False):
         return plain_executor().attend(sparse)
 
 
@@ -185,7 +185,7 @@ def defaults() -> Race:
             del output
 
     def without_triton() -> None:
-        with patch.object(window_errors, "fastest_method", return_value=in_pytorch):
+        with patch.object(window_errors, "fastest_method", lambda *_: in_pytorch):
             whole_run(plain_executor().attend)
 
     race = Race.against_dense(f"auto: {len(set(sparse.windows))} distinct windows", sparse, with_flash=True)

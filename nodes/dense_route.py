@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from ..backends import auto
 from ..backends.contract import Backend, BackendError, Call
+from ..backends.pytorch import PYTORCH, is_small
 from .host_call import HostCall
 
 Geometry = tuple[torch.Size, tuple[int, ...]]  # shape and strides
@@ -23,9 +25,13 @@ class Decision:
     k: Geometry
     v: Geometry
     scale: float
+    is_plain_sdpa: bool  # then even building a `Call` would make us slower than the host
 
-    def view(self, call: HostCall) -> Call:
-        return Call(call.q.as_strided(*self.q), call.k.as_strided(*self.k), call.v.as_strided(*self.v), self.scale)
+    def attend(self, call: HostCall) -> Tensor:
+        q, k, v = call.q.as_strided(*self.q), call.k.as_strided(*self.k), call.v.as_strided(*self.v)
+        if self.is_plain_sdpa:
+            return scaled_dot_product_attention(q, k, v, scale=self.scale)
+        return self.backend.attend(Call(q, k, v, self.scale))
 
 
 class DenseRoute:
@@ -41,7 +47,7 @@ class DenseRoute:
         call = call.with_keys_removed()
         kind = _kind(call)
         if (decision := self._decisions.get(kind)) is not None:
-            return call.to_host(decision.backend.attend(decision.view(call))), decision.description
+            return call.to_host(decision.attend(call)), decision.description
         try:
             dense = call.to_call()
         except ValueError as error:
@@ -52,7 +58,8 @@ class DenseRoute:
         description = backend.describe(dense) if self.backend else auto.describe(backend, dense)
         if kind is not None:
             q, k, v = ((x.shape, x.stride()) for x in (dense.q, dense.k, dense.v))
-            self._decisions[kind] = Decision(backend, description, q, k, v, dense.scale)
+            is_plain_sdpa = backend is PYTORCH and is_small(dense) and dense.q.shape[1] == dense.k.shape[1]
+            self._decisions[kind] = Decision(backend, description, q, k, v, dense.scale, is_plain_sdpa)
         return call.to_host(backend.attend(dense)), description
 
     def _decline(self, refusal: str) -> str:

@@ -26,6 +26,7 @@ STAGES = gl.constexpr(3)
 PEAK_SLACK = gl.constexpr(6.0)  # a moving peak may lag by this many powers of two, so most blocks rescale nothing
 SCORES = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16-byte accesses along a token
+FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
 locate_item = gluon.jit(block_table.locate_item.fn)
@@ -33,23 +34,34 @@ read_item = gluon.jit(block_table.read_item.fn)
 
 
 @gluon.jit
-def stream_blocks(
-    packed_k: gl.tensor, packed_v: gl.tensor, ring: gl.tuple, starts: gl.tensor, blocks: gl.tensor,
-    head_row: gl.tensor, AGAIN: gl.constexpr,
-) -> None:  # fmt: skip
-    k_ring, v_ring, k_full, v_full, k_free, v_free = ring
+def read_bias(lists: gl.tuple, packed_bias: gl.tensor, i: gl.tensor, start: gl.tensor) -> gl.tensor:
+    _starts, bits, whole, _unbiased, _blocks = lists
+    key = gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [1], [0]))
+    word = gl.load(bits + (i - whole) * (BLOCK // 32) + key // 32, i >= whole, -1)
+    return gl.where((word >> (key % 32)) & 1 != 0, gl.load(packed_bias + start + key), float("-inf"))
+
+
+@gluon.jit
+def stream_blocks(packed: gl.tuple, ring: gl.tuple, lists: gl.tuple, first: gl.tensor, scale: gl.tensor) -> None:
+    """This warp has time to spare, so it also prepares the bias, whose loads would stall the other warps."""
+    packed_k, packed_v, packed_bias, head_row = packed
+    k_ring, v_ring, bias_ring, k_full, v_full, k_free, v_free = ring
+    starts, _bits, _whole, unbiased, blocks = lists
     BYTES: gl.constexpr = BLOCK * k_ring.shape[2] * 2
     for i in range(blocks):
-        row = head_row + gl.load(starts + i)
-        turn = blocks + i if AGAIN else i
+        start = gl.load(starts + i)
+        turn = first + i
         stage = turn % STAGES
         phase = ((turn // STAGES) & 1) ^ 1
         mbarrier.wait(k_free.index(stage), phase)
         mbarrier.expect(k_full.index(stage), BYTES)
-        load_async(packed_k, [row, 0], k_full.index(stage), k_ring.index(stage))
+        load_async(packed_k, [head_row + start, 0], k_full.index(stage), k_ring.index(stage))
+        if (i == 0) | (i >= unbiased):
+            bias_ring.index(stage).store(read_bias(lists, packed_bias, i, start) * (1.0 / scale))
+        mbarrier.arrive(k_full.index(stage))
         mbarrier.wait(v_free.index(stage), phase)
         mbarrier.expect(v_full.index(stage), BYTES)
-        load_async(packed_v, [row, 0], v_full.index(stage), v_ring.index(stage))
+        load_async(packed_v, [head_row + start, 0], v_full.index(stage), v_ring.index(stage))
 
 
 @gluon.jit
@@ -58,34 +70,30 @@ def wait_until_full(full: gl.tensor, turn: gl.tensor) -> None:
 
 
 @gluon.jit
-def block_bias(lists: gl.tuple, packed_bias: gl.tensor, i: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """The start value of a block's scores. Going in through the accumulator, the bias needs no registers of its own."""
-    starts, bits, whole, _unbiased, _blocks = lists
-    key = gl.arange(0, BLOCK, gl.SliceLayout(0, SCORES))
-    word = gl.full([BLOCK], -1, gl.int32, gl.SliceLayout(0, SCORES))
-    for w in gl.static_range(BLOCK // 32):
-        word = gl.where(key // 32 == w, gl.load(bits + (i - whole) * (BLOCK // 32) + w, i >= whole, -1), word)
-    bias = gl.load(packed_bias + gl.load(starts + i) + key) * (1.0 / scale)
-    bias = gl.where((word >> (key % 32)) & 1 != 0, bias, float("-inf"))
-    return gl.broadcast(bias[None, :], gl.zeros([HALF, BLOCK], gl.float32, SCORES))[0]
+def start_scoring(queries: gl.tensor, ring: gl.tuple, turn: gl.tensor, BIASED: gl.constexpr) -> gl.tensor:
+    """The bias goes in through the accumulator, so it needs no registers of its own."""
+    k_ring, _v_ring, bias_ring, k_full, _v_full, _k_free, _v_free = ring
+    wait_until_full(k_full, turn)
+    scores = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
+    if BIASED:
+        scores = gl.broadcast(bias_ring.index(turn % STAGES).load(gl.SliceLayout(0, SCORES))[None, :], scores)[0]
+    return warpgroup_mma(queries, k_ring.index(turn % STAGES).permute((1, 0)), scores, use_acc=BIASED, is_async=True)
 
 
 @gluon.jit
 def absorb_block(
-    state: gl.tuple, queries: gl.tensor, ring: gl.tuple, turn: gl.tensor, bias: gl.tensor, scale: gl.tensor,
+    state: gl.tuple, queries: gl.tensor, ring: gl.tuple, turn: gl.tensor, scale: gl.tensor,
     BIASED: gl.constexpr, FIXED_PEAK: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Score the ring's next block and take its softmax, while the tensor cores multiply the previous one's weights."""
     acc, pairs, peak, total = state
-    k_ring, v_ring, k_full, v_full, k_free, v_free = ring
-    now = turn % STAGES
+    _k_ring, v_ring, _bias_ring, _k_full, v_full, k_free, v_free = ring
     before = (turn - 1) % STAGES
     weights = as_operand(pairs, acc, v_ring.dtype)
-    wait_until_full(k_full, turn)
-    scoring = warpgroup_mma(queries, k_ring.index(now).permute((1, 0)), bias, use_acc=BIASED, is_async=True)
+    scoring = start_scoring(queries, ring, turn, BIASED)
     summing = warpgroup_mma(weights, v_ring.index(before), acc, is_async=True)
     scores = warpgroup_mma_wait(1, deps=[scoring])
-    mbarrier.arrive(k_free.index(now))
+    mbarrier.arrive(k_free.index(turn % STAGES))
     if not FIXED_PEAK:
         block_peak = gl.max(scores, 1) * scale
         new_peak = gl.where(block_peak > peak + PEAK_SLACK, block_peak, peak)
@@ -105,27 +113,24 @@ def absorb_block(
 
 @gluon.jit
 def attend_half(
-    tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, lists: gl.tuple, scale: gl.tensor,
-    GROUP: gl.constexpr, FIXED_PEAK: gl.constexpr, AGAIN: gl.constexpr,
+    tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, lists: gl.tuple,
+    first: gl.tensor, scale: gl.tensor, GROUP: gl.constexpr, FIXED_PEAK: gl.constexpr,
 ) -> None:  # fmt: skip
-    """With a fixed peak, it leaves in `sizes` how large each row's sums grew. `AGAIN` is a second walk of the list."""
-    q, q_token, out, out_token, positions, packed_bias = tensors
-    k_ring, v_ring, k_full, v_full, k_free, v_free = ring
+    """`first` is the ring's turn. With a fixed peak, `sizes` is left holding how large each row's sums grew."""
+    q, q_token, out, out_token, positions = tensors
+    k_ring, v_ring, _bias_ring, _k_full, v_full, k_free, v_free = ring
     _starts, _bits, _whole, unbiased, blocks = lists
     DIM: gl.constexpr = k_ring.shape[2]
     ACC: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, DIM, 16])
     positions += GROUP * HALF + gl.arange(0, HALF, gl.SliceLayout(1, ROWS))
     cols = gl.arange(0, DIM, gl.SliceLayout(0, ROWS))[None, :]
     buffer = staging.index(GROUP)
-    first = blocks if AGAIN else gl.to_tensor(0)
 
     token = gl.load(positions).to(gl.int64)[:, None]
     buffer.store(gl.load(q + token * q_token * 8 + cols, token >= 0, 0.0))
     fence_async_shared()
 
-    bias = block_bias(lists, packed_bias, 0, scale)
-    wait_until_full(k_full, first)
-    scores = warpgroup_mma(buffer, k_ring.index(first % STAGES).permute((1, 0)), bias)
+    scores = warpgroup_mma_wait(0, deps=[start_scoring(buffer, ring, first, True)])
     mbarrier.arrive(k_free.index(first % STAGES))
     peak = gl.maximum(gl.max(scores, 1) * scale, LOWEST_PEAK)
     if FIXED_PEAK:
@@ -134,13 +139,10 @@ def attend_half(
     state = (gl.zeros([HALF, DIM], gl.float32, ACC), paired(powers, v_ring.dtype), peak, gl.sum(powers, 1))
     wait_until_full(v_full, first)
 
-    if not AGAIN:
-        unused = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
-        for i in range(1, unbiased):
-            state = absorb_block(state, buffer, ring, i, unused, scale, False, FIXED_PEAK)
-    for i in range(1 if AGAIN else gl.maximum(unbiased, 1), blocks):
-        bias = block_bias(lists, packed_bias, i, scale)
-        state = absorb_block(state, buffer, ring, first + i, bias, scale, True, FIXED_PEAK)
+    for i in range(1, unbiased):
+        state = absorb_block(state, buffer, ring, first + i, scale, False, FIXED_PEAK)
+    for i in range(gl.maximum(unbiased, 1), blocks):
+        state = absorb_block(state, buffer, ring, first + i, scale, True, False)
 
     acc, pairs, peak, total = state
     token = gl.load(positions, volatile=True).to(gl.int64)[:, None]  # read again, to hold no registers in the loops
@@ -151,22 +153,6 @@ def attend_half(
         sizes.slice(GROUP * HALF, HALF).store(gl.sum(gl.abs(acc), 1) + gl.convert_layout(total, gl.SliceLayout(1, ACC)))
     buffer.store(scale_rows(acc, 1.0 / gl.where(total == 0, 1.0, total)).to(v_ring.dtype))
     gl.store(out + token * out_token * 8 + cols, buffer.load(ROWS), token >= 0)
-
-
-@gluon.jit
-def walk_list(
-    tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, lists: gl.tuple, scale: gl.tensor,
-    packed_k: gl.tensor, packed_v: gl.tensor, head_row: gl.tensor, FIXED_PEAK: gl.constexpr, AGAIN: gl.constexpr,
-) -> None:  # fmt: skip
-    gl.warp_specialize(
-        [
-            (attend_half, (tensors, staging, sizes, ring, lists, scale, gl.constexpr(0), FIXED_PEAK, AGAIN)),
-            (attend_half, (tensors, staging, sizes, ring, lists, scale, gl.constexpr(1), FIXED_PEAK, AGAIN)),
-            (stream_blocks, (packed_k, packed_v, ring, lists[0], lists[4], head_row, AGAIN)),
-        ],
-        [4, 1],
-        [232, 40],  # registers for each thread
-    )
 
 
 @gluon.jit
@@ -198,17 +184,31 @@ def attend_blocks(
         item = table + index * (ITEM_HEADER + BLOCK)
         lists = read_item(table, item, limits)
         head_q, head_out = q + head * q_head * 8, out + head * out_head * 8
-        tensors = (head_q, q_token, head_out, out_token, item + ITEM_HEADER, packed_bias)
+        tensors = (head_q, q_token, head_out, out_token, item + ITEM_HEADER)
+        packed = (packed_k, packed_v, packed_bias, slot * rows)
         staging = gl.allocate_shared_memory(packed_k.dtype, [2, HALF, DIM], packed_k.layout)
-        sizes = gl.allocate_shared_memory(gl.float32, [BLOCK], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        sizes = gl.allocate_shared_memory(gl.float32, [BLOCK], FLAT)
         ring = (
             gl.allocate_shared_memory(packed_k.dtype, [STAGES, BLOCK, DIM], packed_k.layout),
             gl.allocate_shared_memory(packed_v.dtype, [STAGES, BLOCK, DIM], packed_v.layout),
-            make_barriers(1), make_barriers(1), make_barriers(2), make_barriers(2),
+            gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], FLAT),
+            make_barriers(2), make_barriers(1), make_barriers(2), make_barriers(2),
         )  # fmt: skip
-        walk_list(tensors, staging, sizes, ring, lists, scale, packed_k, packed_v, slot * rows, FIXED_PEAK, False)
-        if FIXED_PEAK:
-            in_range = sizes.load(gl.BlockedLayout([4], [32], [4], [0])) < LARGEST_SUM
-            if gl.min(in_range.to(gl.int32), 0) == 0:
-                walk_list(tensors, staging, sizes, ring, lists, scale, packed_k, packed_v, slot * rows, False, True)
-            sizes._keep_alive()  # or the second walk's arguments take its memory while slower warps still read it
+        first = gl.to_tensor(0)
+        while first >= 0:
+            # Biased blocks may move the peak. So after an overflow, the same code walks again with all blocks biased.
+            walk = (lists[0], lists[1], lists[2], gl.where(first == 0, lists[3], 0), lists[4])
+            gl.warp_specialize(
+                [
+                    (attend_half, (tensors, staging, sizes, ring, walk, first, scale, gl.constexpr(0), FIXED_PEAK)),
+                    (attend_half, (tensors, staging, sizes, ring, walk, first, scale, gl.constexpr(1), FIXED_PEAK)),
+                    (stream_blocks, (packed, ring, walk, first, scale)),
+                ],
+                [4, 1],
+                [232, 40],  # registers for each thread
+            )
+            again = gl.to_tensor(False)
+            if FIXED_PEAK:
+                in_range = sizes.load(gl.BlockedLayout([4], [32], [4], [0])) < LARGEST_SUM
+                again = (gl.min(in_range.to(gl.int32), 0) == 0) & (first == 0)
+            first = gl.where(again, lists[4], -1)

@@ -56,7 +56,7 @@ _AMPERE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 5), Launch(64, 32, 4, 2))
 _AMPERE_DENSE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4, 2))
 # At heads of 128, small enough for two programs on an SM, so that one computes while the other waits for its keys.
 _CONSUMER = (Launch(128, 64, 4, 3), Launch(128, 32, 4, 2), Launch(64, 32, 4, 2))
-_HOPPER = (Launch(128, 64, 4, 3, True, True), Launch(128, 64, 4, 2, True, True), Launch(128, 64, 8, 2, True, True))
+_HOPPER = (Launch(128, 128, 4, 3, True, True), Launch(128, 64, 4, 2, True, True), Launch(128, 64, 8, 2, True, True))
 _HOPPER_DENSE = (Launch(128, 64, 4, 3), Launch(128, 128, 8, 3), Launch(128, 64, 8, 2))
 _BLACKWELL = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(128, 32, 8, 2))
 _CDNA = (Launch(128, 64, 4, 1), Launch(128, 64, 4, 1), Launch(64, 32, 4, 1))

@@ -52,7 +52,9 @@ def _merge_tail(output: Tensor, log_total: Tensor, q: Tensor, k: Tensor, v: Tens
     """Let biased keys join a finished softmax, in place."""
     # Finite, since PyTorch's versions disagree on the total of a row that sees nothing.
     tail, tail_log_total = torch_kernels.attend_biased(q, k, v, scale, (bias - BIAS_SHIFT).clamp_(min=HIDDEN))
-    output.lerp_(tail, (tail_log_total - log_total + BIAS_SHIFT).sigmoid()[..., None].to(output.dtype))
+    log_odds = (tail_log_total - log_total + BIAS_SHIFT)[..., None]
+    # Each share is rounded by itself: in 16 bits, one minus the other would be too coarse.
+    output.mul_((-log_odds).sigmoid_().to(output.dtype)).addcmul_(tail, log_odds.sigmoid().to(output.dtype))
 
 
 def _attend_heads(
