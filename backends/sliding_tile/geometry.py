@@ -150,6 +150,11 @@ class Tiling:
         ends = tile_starts[tiles] + (part + 1) * self.tile_sizes[tiles] // parts[tiles]
         return torch.nn.functional.pad(ends, (1, 0))
 
+    def coordinates(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of tiles given by number. `torch.unravel_index` would spend seconds importing SymPy."""
+        _, tiles_h, tiles_w = self.tiles_thw
+        return tiles // (tiles_h * tiles_w), tiles // tiles_w % tiles_h, tiles % tiles_w
+
     def extent(self, window_tiles: Thw) -> Thw:
         """The tiles that a window really covers here. Windows of equal extent are the same window."""
         t, h, w = map(window_extent, self.tiles_thw, window_tiles)

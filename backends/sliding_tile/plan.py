@@ -80,7 +80,7 @@ class QueryGroups:
     def far_summaries(self) -> Tensor:
         """(groups, summaries): True where a summary's tile lies outside the group's window."""
         near = torch.ones(1, 1, dtype=torch.bool)
-        tile_coordinates = torch.unravel_index(self.tiling.summary_tiles, self.tiling.tiles_thw)
+        tile_coordinates = self.tiling.coordinates(self.tiling.summary_tiles)
         for tiles, extent, coordinate in zip(self.tiling.tiles_thw, self.extent, tile_coordinates, strict=True):
             offsets = coordinate - torch.arange(tiles - extent + 1)[:, None]
             near = (near[:, None] & (offsets >= 0) & (offsets < extent)).flatten(0, 1)

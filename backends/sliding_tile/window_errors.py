@@ -97,14 +97,12 @@ def _visibility(
 ) -> Tensor:
     """(queries, windows, blocks): 1 where the query at this place in tile order sees the block."""
     tiles = torch.bucketize(positions, tiling.tile_sizes.cumsum(0), right=True)
-    tiles_t, tiles_h, tiles_w = tiling.tiles_thw
-    coordinates = tiles // (tiles_h * tiles_w), tiles // tiles_w % tiles_h, tiles % tiles_w
     t, h, w = (
         upload(_axis_table(count, tuple(axis))[at], device)
-        for count, axis, at in zip(tiling.tiles_thw, sizes, coordinates, strict=True)
+        for count, axis, at in zip(tiling.tiles_thw, sizes, tiling.coordinates(tiles), strict=True)
     )
     grid = _kronecker(_kronecker(t, h), w)
-    return pad(grid, (0, blocks - tiles_t * tiles_h * tiles_w), value=1)
+    return pad(grid, (0, blocks - grid.shape[2]), value=1)
 
 
 @lru_cache(maxsize=12)
