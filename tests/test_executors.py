@@ -181,7 +181,7 @@ def test_scores_beyond_the_range_of_float16(executor, device):
     assert reference.relative_error(executor.attend(sparse), expected(sparse)) < 1e-2
 
 
-@pytest.mark.parametrize("jump", [8, 60, 95, 105, 115, 400])
+@pytest.mark.parametrize("jump", [8, 60, 90, 105, 111.5, 112, 112.5, 400])
 def test_a_late_score_far_above_the_first_blocks(executor, device, jump, monkeypatch):
     """A fixed peak overflows for some queries and not for their neighbours. The interpreter tries it in float16."""
     if executor is executors.PORTABLE_8BIT:

@@ -24,6 +24,8 @@ BLOCK = gl.constexpr(128)  # queries of an item, and keys of a block
 HALF = gl.constexpr(64)  # queries of a warp group
 STAGES = gl.constexpr(3)
 PEAK_SLACK = gl.constexpr(6.0)  # a moving peak may lag by this many powers of two, so most blocks rescale nothing
+# A decay below 2^-126 becomes zero. The sums that a fixed peak leaves must be so small that this loses nothing.
+DECAY_MARGIN = gl.constexpr(2.0**23)
 SCORES = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16-byte accesses along a token
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -141,6 +143,7 @@ def attend_half(
 
     for i in range(1, unbiased):
         state = absorb_block(state, buffer, ring, first + i, scale, False, FIXED_PEAK)
+    fixed_size = state[3] * DECAY_MARGIN
     for i in range(gl.maximum(unbiased, 1), blocks):
         state = absorb_block(state, buffer, ring, first + i, scale, True, False)
 
@@ -150,7 +153,8 @@ def attend_half(
     acc = warpgroup_mma(as_operand(pairs, acc, v_ring.dtype), v_ring.index(last), acc)
     if FIXED_PEAK:
         mbarrier.arrive(v_free.index(last))
-        sizes.slice(GROUP * HALF, HALF).store(gl.sum(gl.abs(acc), 1) + gl.convert_layout(total, gl.SliceLayout(1, ACC)))
+        size = gl.sum(gl.abs(acc), 1) + gl.convert_layout(fixed_size, gl.SliceLayout(1, ACC))
+        sizes.slice(GROUP * HALF, HALF).store(size)
     buffer.store(scale_rows(acc, 1.0 / gl.where(total == 0, 1.0, total)).to(v_ring.dtype))
     gl.store(out + token * out_token * 8 + cols, buffer.load(ROWS), token >= 0)
 

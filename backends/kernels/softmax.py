@@ -2,7 +2,7 @@
 
 Softmax subtracts a peak only to keep its weights in range, and bfloat16 has the range of float32. So with `FIXED_PEAK`
 the first block's peak serves for all blocks, and the loop neither tracks a maximum nor rescales. It cannot lie above
-the true peak, so nothing that matters underflows. Queries that overflow, which takes a score about 100 above the first
+the true peak, so nothing that matters underflows. Queries that overflow, which takes a score about 90 above the first
 block's highest, are computed again with a moving peak. The result is exact either way.
 """
 
