@@ -70,6 +70,7 @@ def test_whole_axes_and_head_ranges():
         ("3,3,3\n\n# note\r\n3,three,3", "line 4.*'3,three,3'"),
         ("[\n[3,\n3,\n3],\n[1,\n1]\n]", "line 5"),
         ("1;3;5", "commas between sizes"),
+        ("0-11: 3,3,3, rest: 1,*,*", "line 1.*; or a new line between"),
         ("3,3,3\nauto", "line 2.*auto alone"),
         ("0-3: 3,3,3\n3: 1,1,1", "line 2.*head 3 already"),
         ("0: 3,3,3\n1,1,1", "line 2.*head numbers"),

@@ -74,6 +74,8 @@ def parse_windows(windows: str | Sequence[int] | Sequence[Sequence[int]]) -> Win
     uses_numbers = False
     for where, text in entries:
         label, colon, sizes = text.rpartition(":")
+        if ":" in label:
+            raise ValueError(f"{where}: {_quote(text)} has two colons. Type ; or a new line between windows.")
         window, label = _window(sizes, where), label.strip()
         if label == "rest" or (not colon and len(entries) == 1):
             if rest is not None:
