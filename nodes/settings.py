@@ -151,7 +151,11 @@ class SlidingTileSettings:
 
     @classmethod
     def VALIDATE_INPUTS(
-        cls, windows: str | None, text_length: int | None, tile: str | None, dense_layers: str | None
+        cls,
+        windows: str | None = None,
+        text_length: int | None = None,
+        tile: str | None = None,
+        dense_layers: str | None = None,
     ) -> bool | str:
         """Runs when the workflow is queued. A linked input has no value yet, and is checked in `make_settings`."""
         try:

@@ -117,6 +117,13 @@ def test_other_mistakes_fail_at_our_node_before_sampling(options, node, message,
     assert re.search(message, text)
 
 
+def test_an_input_left_out_of_an_api_prompt_is_named(server):
+    prompt = sampling_prompt(settings={})
+    del prompt["settings"]["inputs"]["tile"]
+    with pytest.raises(Rejected, match="Required input is missing"):
+        server.queue(prompt)
+
+
 def test_windows_linked_from_another_node_are_checked_too(server):
     prompt = sampling_prompt(settings={"windows": ["text", 0]})
     prompt["text"] = {"class_type": "PrimitiveString", "inputs": {"value": "3,3"}}
