@@ -63,7 +63,10 @@ class VideoModel:
         shape = conds.get("latent_shapes", [latent_shape])[0]
         if len(shape) != 5:
             raise UnknownLayout("the latent is not a video")
-        return self.family.read(self.network, shape, conds)
+        try:
+            return self.family.read(self.network, shape, conds)
+        except AttributeError as error:
+            raise _built_differently(self.family) from error
 
 
 def recognise(network: Any) -> VideoModel:
@@ -76,7 +79,11 @@ def recognise(network: Any) -> VideoModel:
         depths = [len(getattr(network, name)) for name in family.blocks]
         return VideoModel(family, network, sum(depths), depths[0], attrgetter(family.heads)(network))
     except AttributeError as error:
-        raise UnknownLayout(f"this ComfyUI builds {family.name} in a way that the pack does not know") from error
+        raise _built_differently(family) from error
+
+
+def _built_differently(family: Family) -> UnknownLayout:
+    return UnknownLayout(f"this ComfyUI builds {family.name} in a way that the pack does not know")
 
 
 def _grid(shape: Sequence[int], patch: Sequence[int]) -> Thw:
@@ -106,10 +113,24 @@ def _wan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
     return replace(video, before=before, after=after)
 
 
+def _with_reference_frame(sequence: VideoSequence) -> VideoSequence:
+    """The latent's first frame is a reference image, which every later frame has to see."""
+    t, h, w = sequence.grid_thw
+    return sequence if t == 1 else replace(sequence, grid_thw=(t - 1, h, w), before=(sequence.before or 0) + h * w)
+
+
+def _wan_animate(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+    return _with_reference_frame(_wan(network, shape, conds))
+
+
 def _wan_vace(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
-    """A VACE block follows some of the main blocks, once for each control video."""
-    repeated = tuple(network.vace_layers_mapping) * _length(conds, "vace_context")
-    return replace(_wan(network, shape, conds), repeated_layers=repeated)
+    """[Reference], video. A VACE block follows some of the main blocks, once for each control video."""
+    controls = conds["vace_context"]  # (batch, controls, channels, T, H, W)
+    repeated = tuple(network.vace_layers_mapping) * controls.shape[1]
+    sequence = replace(_wan(network, shape, conds), repeated_layers=repeated)
+    # Nothing marks a reference but this: it fills 16 channels, where any video frame fills 32 and may have a mask.
+    has_reference = (controls[:, :, 16:, 0].abs().amax((2, 3, 4)) < 0.05).any()
+    return _with_reference_frame(sequence) if has_reference else sequence
 
 
 def _wan_video_first(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
@@ -138,11 +159,14 @@ def _hunyuan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
 
 def _minimax_h3(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
     """Text, [keyframes or references], audio, video."""
-    packed = conds.get("minimax_payload", {}).get("layout")
+    payload = conds.get("minimax_payload", {})
+    packed, tags = payload.get("layout"), payload.get("text_token_tags")
     if packed is not None and packed.segments[-1][2] != "video":
         raise UnknownLayout("this MiniMax H3 does not keep its video tokens last")
-    text = _length(conds)
-    return VideoSequence(_grid(shape, network.patch_size), before=None, text=range(text), lookalikes=(text,))
+    # The text encoder puts the tokens of any pictures, tagged 0, ahead of the prompt.
+    pictures = [] if tags is None else (tags.flatten() == 0).nonzero()
+    text = range(int(pictures[-1]) + 1 if len(pictures) else 0, _length(conds))
+    return VideoSequence(_grid(shape, network.patch_size), before=None, text=text, lookalikes=(text.stop,))
 
 
 def _ltx(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
@@ -183,7 +207,7 @@ FAMILIES = {
     "WanModel": Family("Wan", _wan),
     "VaceWanModel": Family("Wan VACE", _wan_vace),
     "CameraWanModel": Family("Wan Camera", _wan),
-    "AnimateWanModel": Family("Wan Animate", _wan),
+    "AnimateWanModel": Family("Wan Animate", _wan_animate),
     "WanDancerModel": Family("Wan Dancer", _wan),
     "WanModel_S2V": Family("Wan S2V", _wan_video_first),
     "HumoWanModel": Family("Wan HuMo", _wan_video_first),

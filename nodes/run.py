@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -29,6 +30,9 @@ TAKEN_ELSEWHERE = (
 
 logger = logging.getLogger("attention_backends")
 
+# Compiled models that miss the hook with a fresh graph too. Another reset would only cost them another compilation.
+_never_hooked: WeakSet[Any] = WeakSet()
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -45,11 +49,12 @@ class Patch:
     def install(self, model: Any) -> Any:
         from comfy.patcher_extension import WrappersMP
 
+        # Here and in `apply_model` the names are the host's, since another pack's wrapper may call by them.
         def outer_sample(
-            sample: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any
+            sample: Any, noise: Tensor, latent_image: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any
         ) -> Tensor:
             return Run(self, sample.class_obj, sigmas).during(
-                lambda: sample(noise, latent, sampler, sigmas, *args, **kwargs)
+                lambda: sample(noise, latent_image, sampler, sigmas, *args, **kwargs)
             )
 
         patched = model.clone()
@@ -61,11 +66,12 @@ class Patch:
 class Run:
     def __init__(self, patch: Patch, guider: Any, sigmas: Tensor) -> None:
         self.patch = patch
+        self.patcher = guider.model_patcher
         self.options = guider.model_options  # the guider's copy for this run alone
         self.report = Report()
         for notice in patch.notices:
             self.report.warn(notice)
-        if kernels := host.checkpoint_kernels(guider.model_patcher.model):
+        if kernels := host.checkpoint_kernels(self.patcher.model):
             self.report.warn(
                 f"This checkpoint names its own attention kernel ({', '.join(kernels)}), which ComfyUI does not use "
                 "while any attention node is active. Compare the speed with this node bypassed."
@@ -73,10 +79,10 @@ class Run:
         self.dense = DenseRoute(patch.backend, patch.strict)
         self.sparse = None
         if patch.settings is not None:
-            sampling = guider.model_patcher.get_model_object("model_sampling")
+            sampling = self.patcher.get_model_object("model_sampling")
             schedule = Schedule(sigmas.tolist(), sampling.percent_to_sigma)
             self.sparse = SparseRun(patch.settings, schedule, self.report, patch.strict)
-        self.was_sampled = False
+        self.has_steps = len(sigmas) > 1
         self.has_later_node = False
         self.other_override: Attention | None = None
         self.compiled_inputs: set[Hashable] = set()
@@ -98,26 +104,34 @@ class Run:
         self,
         apply: Any,
         x: Tensor,
-        sigma: Tensor,
-        c_concat: Any,
-        c_crossattn: Any,
-        control: Any,
-        options: dict[str, Any],
+        t: Tensor,
+        c_concat: Any = None,
+        c_crossattn: Any = None,
+        control: Any = None,
+        transformer_options: dict[str, Any] | None = None,
         **conds: Any,
     ) -> Tensor:
         """The hook is filled here and not when the node runs, so that no later node can push it out."""
         network, all_conds = apply.class_obj.diffusion_model, conds | {"c_crossattn": c_crossattn}
-        sparse = self._sparse_pass(network, x, sigma, all_conds, options)
+        options = transformer_options or {}
+        sparse = self._sparse_pass(network, x, t, all_conds, options)
         router = Router(self.report, self.dense, sparse)
         options = router.install(options)
-        self.was_sampled, self.other_override = True, router.other_override
+        self.other_override = router.other_override
         # Each attempt gets a copy, since models write their block number into the options.
-        output = apply(x, sigma, c_concat, c_crossattn, control, dict(options), **conds)
+        output = apply(x, t, c_concat, c_crossattn, control, dict(options), **conds)
         self.has_later_node = not router.is_outermost
-        if router.is_outermost and self._graph_is_stale(router, network, x, all_conds):
+        if (
+            router.is_outermost
+            and self._graph_is_unchecked(x, all_conds)
+            and _missed_hook(router, network, x, all_conds)
+        ):
             torch.compiler.reset()
-            self.report.note("torch.compile had a graph from before this patch, so the model was compiled again.")
-            output = apply(x, sigma, c_concat, c_crossattn, control, dict(options), **conds)
+            output = apply(x, t, c_concat, c_crossattn, control, dict(options), **conds)
+            if _missed_hook(router, network, x, all_conds):
+                _never_hooked.add(self.patcher)
+            else:
+                self.report.note("torch.compile had a graph from before this patch, so the model was compiled again.")
         if sparse is not None:
             sparse.finish()
         return output
@@ -136,22 +150,18 @@ class Run:
         self.sparse.settings.check_fit(model)  # a guider may bring a second model, which the node never saw
         return SparsePass(self.sparse, model, sequence, float(sigma.max()), options)
 
-    def _graph_is_stale(self, router: Router, network: Any, x: Tensor, conds: Conds) -> bool:
+    def _graph_is_unchecked(self, x: Tensor, conds: Conds) -> bool:
         """TorchCompileModel drops its guards on the options, so a graph made without the hook is used again.
 
         Only the first call with given shapes is judged: step caches skip later ones on purpose.
         """
-        if "torch_compile_kwargs" not in self.options:
+        if "torch_compile_kwargs" not in self.options or self.patcher in _never_hooked:
             return False
         inputs = x.shape, *((name, getattr(value, "shape", None)) for name, value in conds.items())
         if inputs in self.compiled_inputs:
             return False
         self.compiled_inputs.add(inputs)
-        try:
-            # Where only the blocks are compiled, a text refiner still reaches the hook.
-            return router.most_keys < math.prod(recognise(network).sequence(x.shape, conds).grid_thw)
-        except UnknownLayout:
-            return router.most_keys == 0
+        return True
 
     def _warn_of_no_effect(self) -> None:
         report, patch = self.report, self.patch
@@ -173,8 +183,10 @@ class Run:
 
     def _publish(self, finished: bool) -> None:
         patch, report, sparse = self.patch, self.report, self.sparse
-        if finished and self.was_sampled:
+        if finished and self.has_steps:
             self._warn_of_no_effect()
+            if sparse is not None:
+                sparse.note_unused_text_length()
         headline = f"Attention Backend: {patch.choice}, {counted(report.calls.total(), 'call')}"
         lines = [headline + ("" if finished else ", stopped early"), *report.lines()]
         if sparse is not None:
@@ -191,3 +203,11 @@ class Run:
         }
         logger.log(logging.WARNING if report.notices else logging.INFO, text, extra={"report": event})
         host.send_to_editor(REPORT_EVENT, event)
+
+
+def _missed_hook(router: Router, network: Any, x: Tensor, conds: Conds) -> bool:
+    try:
+        # Where only the blocks are compiled, a text refiner still reaches the hook.
+        return router.most_keys < math.prod(recognise(network).sequence(x.shape, conds).grid_thw)
+    except UnknownLayout:
+        return router.most_keys == 0

@@ -24,6 +24,7 @@ from .sparse_record import LayerWindows, SparseRecord
 
 NOT_VIDEO = "not video self-attention"
 OUTSIDE_SCHEDULE = "outside start_percent to end_percent"
+NO_TEXT = "text_length did nothing: this model has no text in its video self-attention."
 
 
 class SparseRun:
@@ -44,6 +45,10 @@ class SparseRun:
         if layout not in self._tilings:
             self._tilings[layout] = Tiling(layout, self.settings.tile_for(layout.grid_thw))
         return self._tilings[layout]
+
+    def note_unused_text_length(self) -> None:
+        if self.settings.text_length >= 0 and not self.record.hidden_text and NO_TEXT not in self.report.notes:
+            self.report.note("text_length did nothing: no call was recognised as video self-attention.")
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,7 @@ class SparsePass:
         if text_length < 0:
             return
         if not text:
-            self.run.report.note("text_length did nothing: this model has no text in its video self-attention.")
+            self.run.report.note(NO_TEXT)
             return
         call.hidden_keys = max(text[text_length:], call.hidden_keys, key=len)  # a later node may have a cap too
         if self.video_calls == 0:

@@ -169,6 +169,20 @@ def test_a_model_that_never_calls_the_hook_ends_with_a_warning(monkeypatch, repo
     assert caplog.records[-1].levelname == "WARNING"
 
 
+def test_a_node_that_runs_the_network_itself_ends_with_a_warning(reports):
+    tiny = build("wan_t2v")
+    model = sliding(tiny)
+    model.set_model_unet_function_wrapper(lambda apply_model, given: given["input"])
+    tiny.sample(model)
+    assert "the attention hook was never called" in reports[0]["notices"][0]
+
+
+def test_a_sampler_with_no_step_is_no_cause_for_a_warning(reports):
+    tiny = build("wan_t2v")
+    tiny.sample(sliding(tiny), sigmas=torch.zeros(1))
+    assert reports[0]["notices"] == []
+
+
 def hooked(backend, report=None, strict=False):
     """The host's attention function, as a patched model would call it."""
     from comfy.ldm.modules.attention import attention_pytorch

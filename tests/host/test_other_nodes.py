@@ -52,6 +52,20 @@ def test_an_interrupted_run_leaves_nothing_behind(reports):
     assert torch.equal(tiny.sample(model, steps=3), sparse)
 
 
+def test_other_packs_wrappers_may_pass_the_hosts_arguments_by_name():
+    def around_sampling(sample, noise, latent, sampler, sigmas, *args, **keywords):
+        return sample(noise=noise, latent_image=latent, sampler=sampler, sigmas=sigmas, disable_pbar=True, seed=0)
+
+    def around_the_model(apply, x, t, c_concat, c_crossattn, control, options, **conds):
+        return apply(x, t=t, c_crossattn=c_crossattn, transformer_options=options, **conds)
+
+    tiny = build("wan_t2v")
+    model = tiny.model.clone()
+    model.add_wrapper("outer_sample", around_sampling)
+    model.add_wrapper("apply_model", around_the_model)
+    assert_same(tiny.sample(sliding(tiny, model)), tiny.sample(twin(tiny, model)))
+
+
 def test_running_out_of_memory_is_left_to_the_host(monkeypatch):
     def exhausted(call):
         raise torch.OutOfMemoryError

@@ -119,6 +119,40 @@ def test_a_reference_frame_is_not_taken_for_text(reports):
     assert "this model has no text" in reports[0]["text"]
 
 
+def test_text_length_counts_from_the_prompt_behind_h3s_pictures(reports):
+    """Its text encoder puts a label and each picture's tokens first."""
+    tiny = build("minimax_h3", minimax_token_tags=torch.tensor([1] * 2 + [0] * 8 + [1] * 10))
+    assert_same(tiny.sample(sliding(tiny, text_length=6)), tiny.sample(twin(tiny, hidden=range(16, 20))))
+    assert "text_length 6 hid 4 text tokens" in reports[0]["text"]
+
+
+def test_a_text_length_that_was_never_applied_is_reported(reports):
+    tiny = build("flux")
+    assert_same(tiny.sample(sliding(tiny, text_length=3)), tiny.sample())
+    assert "text_length did nothing" in reports[0]["text"]
+
+
+def test_a_vace_frame_that_is_kept_is_no_reference(reports):
+    """Its mask is blank too."""
+    tiny = build("wan_vace")
+    control = {
+        "vace_frames": [tiny_models.frames(tiny_models.SIZE, 5, 32)],
+        "vace_mask": [torch.zeros(1, 64, 5, 14, 18)],
+    }
+    tiny.positive, tiny.negative = tiny_models.prompts(4096, **control)
+    tiny.sample(sliding(tiny), steps=1)
+    assert reports[0]["sliding_tile"]["grid"] == (5, 7, 9)
+
+
+def test_a_known_class_that_is_built_differently_runs_dense(monkeypatch, reports):
+    """As after a ComfyUI update that renames an attribute, or with another pack's class of the same name."""
+    tiny = build("ltx")
+    stock, attention = tiny.sample(), tiny.model.model.diffusion_model.transformer_blocks[0].attn1
+    monkeypatch.delattr(attention, "dim_head")
+    assert_same(tiny.sample(sliding(tiny)), stock)
+    assert "builds LTX-Video in a way that the pack does not know" in reports[0]["notices"][0]
+
+
 def test_hidden_text_reaches_another_override_without_a_mask():
     """Sage and its kind give up their speed for any mask."""
     tiny, spy = build("hunyuan"), Spy()

@@ -36,6 +36,14 @@ def test_bounds_that_fall_on_steps_with_a_shift_set_after_the_node(start, end, s
     assert f"Sparse steps: {len(steps)} of 5, from {min(steps)} to {max(steps)}" in reports[0]["text"]
 
 
+def test_a_shift_on_another_branch_that_ran_before_does_not_count(reports):
+    tiny = build("wan_t2v", size=(3, 8, 10))
+    model = sliding(tiny, start_percent=0.4)
+    tiny.sample(shifted(model, 1.0), steps=5)
+    tiny.sample(model, steps=5)
+    assert all("Sparse steps: 3 of 5, from 3 to 5" in report["text"] for report in reports)
+
+
 @pytest.mark.parametrize("second_model", [False, True], ids=["one model", "two experts"])
 def test_two_chained_samplers_share_one_schedule(second_model, reports):
     """Only the first step of the first, and the last step of the second, are dense."""

@@ -58,3 +58,17 @@ def test_a_graph_that_traced_another_override_does_not_hide_ours(compiled, repor
     tiny.sample(model)
     assert_same(tiny.sample(sliding(tiny, model)), tiny.sample(twin(tiny)))
     assert "2 calls: sliding tiles" in reports[0]["text"]
+
+
+def test_a_model_that_never_calls_the_hook_is_not_compiled_again_on_every_run(compiled, monkeypatch, reports):
+    import comfy.ldm.wan.model as wan
+
+    attention = wan.optimized_attention
+    monkeypatch.setattr(wan, "optimized_attention", lambda q, k, v, heads, **_: attention(q, k, v, heads))
+    tiny = build("wan_t2v", num_layers=1)
+    model = sliding(tiny, compiled(tiny.model))
+    tiny.sample(model, steps=1)
+    graphs = len(compiled.graphs)
+    tiny.sample(model, steps=1)
+    assert len(compiled.graphs) == graphs
+    assert all("never called" in report["text"] and "compiled again" not in report["text"] for report in reports)

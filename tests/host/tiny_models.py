@@ -99,6 +99,19 @@ def wan_vace(size=SIZE):
     return wan(size, "WAN21_Vace", model_type="vace", vace_layers=1, vace_in_dim=96)
 
 
+def wan_vace_reference(size=SIZE):
+    """ComfyUI's own VACE node puts the reference image into the latent, ahead of the video."""
+    from comfy_extras.nodes_wan import WanVaceToVideo
+
+    tiny = wan_vace(size)
+    vae = types.SimpleNamespace(encode=lambda images: frames(size, (len(images) + 3) // 4))
+    video = 8 * size[2], 8 * size[1], 4 * size[0] - 3
+    tiny.positive, tiny.negative, latent, _ = WanVaceToVideo.execute(
+        tiny.positive, tiny.negative, vae, *video, 1, 1.0, reference_image=torch.zeros(1, 8, 8, 3)
+    ).args
+    return dataclasses.replace(tiny, latent=latent["samples"], before=frame_tokens(size))
+
+
 def wan_camera(size=SIZE):
     conds = {"camera_conditions": randn("camera", 1, 24, size[0], 8 * size[1], 8 * size[2])}
     return wan(size, "WAN22_Camera", conds, model_type="camera_2.2", in_dim=36)
@@ -132,8 +145,10 @@ def wan_humo(size=SIZE):
 
 
 def wan_animate(size=SIZE):
-    conds = {"pose_video_latent": frames(size, size[0] - 1)}
-    return wan(size, "WAN22_Animate", conds, model_type="animate", in_dim=36)
+    """The latent's first frame is the reference image."""
+    conds = {"pose_video_latent": frames(size, size[0])}
+    tiny = wan((size[0] + 1, *size[1:]), "WAN22_Animate", conds, model_type="animate", in_dim=36)
+    return dataclasses.replace(tiny, grid=halved(size), before=frame_tokens(size))
 
 
 def wan_scail(size=SIZE):
@@ -318,7 +333,7 @@ VIDEO = {"wan_t2v": wan} | {
         *(wan_i2v, wan_ti2v_5b, wan_vace, wan_camera, wan_fun_control, wan_phantom, wan_bernini, wan_s2v, wan_humo),
         *(wan_animate, wan_scail, wan_scail2, wan_dancer, hunyuan, hunyuan_padded, hunyuan_reference, hunyuan_15),
         *(minimax_h3, minimax_h3_keyframe, ltx, ltx_guided, ltx_2, mochi, cosmos, cosmos_predict2, kandinsky_5),
-        *(cogvideox, cogvideox_15),
+        *(cogvideox, cogvideox_15, wan_vace_reference),
     )
 }
 IMAGE = {builder.__name__: builder for builder in (flux, qwen_image, sd15, sdxl)}
