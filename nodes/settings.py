@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends.sliding_tile.geometry import PUBLISHED_TILE, Thw
+from ..backends.sliding_tile.selection import check_density
 from ..backends.sliding_tile.strategy import Strategy
 from ..backends.sliding_tile.tile_fit import fit_tile
 from ..backends.sliding_tile.windows import WindowSpec, parse_layers, parse_tile, parse_windows
@@ -182,8 +183,6 @@ class SlidingTileSettings:
         strategy: Strategy | None = None,
         unique_id: str | None = None,
     ) -> tuple[Settings]:
-        if not 0 < density <= 1:
-            raise ValueError(f"density: {density} is not a share. Type a number above 0 and up to 1, such as 0.25.")
         if not 0 <= start_percent <= end_percent <= 1:
             raise ValueError(
                 f"start_percent {start_percent} and end_percent {end_percent} are no part of the schedule. "
@@ -192,7 +191,7 @@ class SlidingTileSettings:
         settings = Settings(
             windows=parse_windows(windows),
             text_length=_check_text_length(text_length),
-            density=density,
+            density=check_density(density),
             start_percent=start_percent,
             end_percent=end_percent,
             tile=parse_tile(tile),

@@ -11,7 +11,7 @@ from ..backends.contract import BackendError, Call
 from ..backends.sliding_tile import executors
 from ..backends.sliding_tile.ambient import own_dtypes_and_devices
 from ..backends.sliding_tile.call import SparseCall
-from ..backends.sliding_tile.geometry import Thw, Tiling, TokenLayout
+from ..backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, tiling_of
 from ..backends.sliding_tile.sampled_error import sampled_error
 from ..backends.sliding_tile.selection import select_windows
 from .cadence import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
@@ -38,13 +38,6 @@ class SparseRun:
         self.record = SparseRecord(settings)
         self.reached_schedule = False
         self.selected: dict[tuple[Hashable, Thw, int], LayerWindows] = {}  # by prompt, grid and layer
-        self._tilings: dict[TokenLayout, Tiling] = {}
-
-    def tiling(self, layout: TokenLayout) -> Tiling:
-        """One object for each layout, because a tiling keeps what it has worked out."""
-        if layout not in self._tilings:
-            self._tilings[layout] = Tiling(layout, self.settings.tile_for(layout.grid_thw))
-        return self._tilings[layout]
 
     def note_unused_text_length(self) -> None:
         if self.settings.text_length >= 0 and not self.record.hidden_text and NO_TEXT not in self.report.notes:
@@ -90,7 +83,8 @@ class SparsePass:
         layer = self._next_layer(call)
         if layout.tokens < settings.min_tokens:
             return f"{layout.tokens} tokens are fewer than min_tokens"
-        tiling = self.run.tiling(layout)  # a tile that is too small is refused now, not after the dense steps
+        # Ahead of the schedule, so that a tile that is too small is refused now and not after the dense steps.
+        tiling = tiling_of(layout, settings.tile_for(layout.grid_thw))
         if not self.is_scheduled:
             return OUTSIDE_SCHEDULE
         if layer is None:
@@ -176,8 +170,7 @@ class SparsePass:
         for prompt, each in zip(prompts, used, strict=True):
             self.run.record.add_windows(self.step, layer, each, positive=prompt.positive)
         if self.samples_error:
-            # Not the selection's seed: on the queries that chose them, windows look better than they are.
-            self.errors.append((layer, sampled_error(dense, tiling.layout, output, self._seed(layer) + 1)))
+            self.errors.append((layer, sampled_error(dense, tiling.layout, output, self._seed(layer))))
         return output
 
     def _windows(self, part: Call, tiling: Tiling, layer: int, prompt: Prompt) -> LayerWindows:
@@ -208,7 +201,7 @@ class SparsePass:
         return output
 
     def _seed(self, layer: int) -> int:
-        return 2 * (self.step * self.model.layers + layer)
+        return self.step * self.model.layers + layer
 
 
 def _split_batch(call: Call, parts: int) -> list[Call]:

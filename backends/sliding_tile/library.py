@@ -13,7 +13,7 @@ from . import executors
 from .ambient import own_dtypes_and_devices
 from .call import SparseCall
 from .geometry import PUBLISHED_TILE, Thw, TokenLayout, tiling_of
-from .selection import select_windows
+from .selection import check_density, select_windows
 from .tile_fit import fit_tile
 from .windows import parse_tile, parse_windows
 
@@ -49,11 +49,6 @@ def _summarizes(far_tiles: str) -> bool:
     return far_tiles == "summarize"
 
 
-def _check_density(density: float) -> None:
-    if not 0 < density <= 1:
-        raise ValueError(f"density must be a share above 0 and at most 1, such as 0.25, and is {density!r}.")
-
-
 def _attend(sparse: SparseCall) -> Tensor:
     return executors.choose(sparse).attend(sparse) if sparse.dense.q.numel() else sparse.dense.new_output()
 
@@ -83,7 +78,7 @@ def video_attention(
     call = make_call(q, k, v, mask=mask, scale=scale, layout=layout)
     tokens = _token_layout(call, grid, before, after)
     spec, summarize = parse_windows(windows), _summarizes(far_tiles)
-    _check_density(density)
+    check_density(density)
     with own_dtypes_and_devices(q.device):
         tiling = tiling_of(tokens, parse_tile(tile) or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
         chosen = select_windows(call, tiling, density, summarize) if spec.is_auto else spec.for_heads(call.q.shape[1])
@@ -108,7 +103,6 @@ def choose_windows(
     """The tile and the windows that `video_attention` would choose, to pass to later calls."""
     call = make_call(q, k, v, scale=scale, layout=layout)
     tokens = _token_layout(call, grid, before, after)
-    _check_density(density)
     with own_dtypes_and_devices(q.device):
         tiling = tiling_of(tokens, parse_tile(tile) or fit_tile(tokens.grid_thw))
         windows = select_windows(call, tiling, density, _summarizes(far_tiles))

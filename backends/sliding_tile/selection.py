@@ -15,13 +15,18 @@ from .window_errors import window_errors
 MAX_SIZES_PER_AXIS = 7  # so at most 343 candidate windows, on any grid
 
 
+def check_density(density: float) -> float:
+    if not 0 < density <= 1:
+        raise ValueError(f"density: {density!r} is not a share. Type a number above 0 and up to 1, such as 0.25.")
+    return density
+
+
 def select_windows(call: Call, tiling: Tiling, density: float, summarize: bool, seed: int = 0) -> tuple[Thw, ...]:
     """A window for each query head, one choice for the whole batch. Their mean density is at most `density`.
 
     Where even 1,1,1 is denser than that, every head gets 1,1,1, as no window is smaller.
     """
-    if not 0 < density <= 1:
-        raise ValueError(f"density is {density}. Give a share above 0 and at most 1, such as 0.25.")
+    check_density(density)
     heads = call.q.shape[1]
     if density == 1:
         return (tiling.tiles_thw,) * heads
