@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...backends.chunks import score_count
 from ...backends.contract import Call
 from ...backends.dense import make_call
 from ...backends.sliding_tile.query_sample import sample_positions
@@ -27,6 +28,11 @@ class Measurement:
     peak_bytes: int  # beyond q, k and v
     error: float
 
+    def scaled(self, part: Call, whole: Call) -> "Measurement":
+        """For a backend that works block by block, only the time and the output grow with the call."""
+        seconds = self.seconds * whole.q.numel() / part.q.numel()
+        return Measurement(seconds, self.peak_bytes + whole.q.nbytes - part.q.nbytes, self.error)
+
 
 def made_up_call(shape: AttentionShape, device: torch.device) -> Call:
     """Seeded noise in which near tokens resemble each other, as they do in a picture."""
@@ -39,6 +45,16 @@ def made_up_call(shape: AttentionShape, device: torch.device) -> Call:
     generator = torch.Generator(device).manual_seed(0)
     q, k, v = (torch.randn(size, generator=generator, device=device, dtype=shape.dtype) for _ in range(3))
     return make_call(q.add_(resemblance), k.add_(resemblance), v.add_(resemblance), layout="bshd")
+
+
+def leading_part(call: Call, max_scores: int) -> Call:
+    """The first queries, each with all its keys. A call that is small enough comes back as it is."""
+    if score_count(call) <= max_scores:
+        return call
+    queries = max(1, max_scores // call.k.shape[2])
+    heads = max(1, queries // call.q.shape[2])
+    batch = max(1, heads // call.q.shape[1])
+    return replace(call, q=call.q[:batch, :heads, :queries], k=call.k[:batch, :heads], v=call.v[:batch, :heads])
 
 
 def measure(attend: Callable[[], Tensor], call: Call, on_call: Callable[[], None]) -> Measurement:

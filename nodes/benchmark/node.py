@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends import auto
+from ...backends import auto, neuron_bmm
 from ...backends.contract import Call
 from ...backends.sliding_tile import executors
 from ...backends.sliding_tile.call import SparseCall
@@ -19,12 +19,15 @@ from ...backends.table import BACKENDS
 from .. import host
 from ..settings import Settings
 from .chart import draw_chart
-from .measure import made_up_call, measure
+from .measure import leading_part, made_up_call, measure
 from .shape import AttentionShape, attention_shape
 from .table import Kind, Table
 
 TABLE_EVENT = "attention_backends.benchmark"
 WORKING_COPIES = 8  # of q: the inputs, the output, and room for a backend's own buffers
+# A video has thousands of these blocks, and on a GPU each one's softmax runs on a few hundred threads. Timing them all
+# would outlast the other backends together, with no way to cancel.
+TIMED_BMM_SCORES = 8 * neuron_bmm.MAX_SCORES
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Contender:
     kind: Kind
     note: str
     attend: Callable[[], Tensor] | None = None  # None: it cannot run, and `note` says why
+    part: Call | None = None  # what `attend` computes, if not the whole call
 
 
 class AttentionBenchmark:
@@ -82,7 +86,8 @@ def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table
             measured = None
             if contender.attend is not None:
                 show(table.with_status(f"measuring {contender.name}..."))
-                measured = measure(contender.attend, call, throw_exception_if_processing_interrupted)
+                part = contender.part or call
+                measured = measure(contender.attend, part, throw_exception_if_processing_interrupted).scaled(part, call)
             table = table.with_row(contender.name, contender.kind, contender.note, measured)
             progress.update(1)
     finally:
@@ -103,8 +108,11 @@ def _contenders(call: Call, shape: AttentionShape) -> Iterator[Contender]:
         if reason := backend.unavailable(call.q.device) or backend.declines(call):
             yield Contender(name, "dense", reason)
         else:
-            choice = " The choice of auto." if backend is chosen else ""
-            yield Contender(name, "dense", f"Runs as {backend.describe(call)}.{choice}", partial(backend.attend, call))
+            part = leading_part(call, TIMED_BMM_SCORES) if backend is neuron_bmm.NEURON_BMM else call
+            note = f"Runs as {backend.describe(call)}."
+            note += " The choice of auto." if backend is chosen else ""
+            note += "" if part is call else " Estimated from a part of the call."
+            yield Contender(name, "dense", note, partial(backend.attend, part), part)
     yield _sliding_tile(call, shape)
 
 

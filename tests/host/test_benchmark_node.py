@@ -8,6 +8,7 @@ import torch
 import tiny_models
 from attention_backends.backends.table import BACKENDS
 from attention_backends.nodes.benchmark import node
+from attention_backends.nodes.benchmark.measure import Measurement
 from attention_backends.nodes.benchmark.shape import AttentionShape, attention_shape
 
 CPU = torch.device("cpu")
@@ -117,6 +118,26 @@ def test_memory_counts_the_output_and_a_backends_scores(quick):
     mebibytes = {name: float(row["memory"].removesuffix(" MiB")) for name, row in figures(table).items()}
     assert 1 <= mebibytes["pytorch"] < mebibytes["neuron_bmm"]
     assert "needs a video model" in next(row.note for row in table.rows if row.name == "sliding_tile")
+
+
+@pytest.mark.parametrize(
+    ("queries", "timed_shape"), [(100, (1, 1, 100)), (700, (1, 2, 315)), (2000, (2, 3, 315)), (3780, (4, 3, 315))]
+)
+def test_a_long_bmm_call_is_estimated_from_a_part(queries, timed_shape, monkeypatch):
+    shape = AttentionShape(4, 3, 128, (5, 7, 9), torch.float32)
+    timed = []
+
+    def a_second_for_each_query(attend, call, _):
+        output = attend()
+        timed.append(output.shape[:3])
+        return Measurement(output.shape[:3].numel(), output.nbytes, 0.0)
+
+    monkeypatch.setattr(node, "TIMED_BMM_SCORES", queries * shape.tokens)
+    monkeypatch.setattr(node, "measure", a_second_for_each_query)
+    rows = {row.name: row for row in benchmark(shape).timed_rows}
+    assert set(timed) == {timed_shape, (4, 3, 315)}
+    assert rows["neuron_bmm"].figures == rows["pytorch"].figures
+    assert [name for name, row in rows.items() if "Estimated" in row.note] == ["neuron_bmm"] * (queries < 3780)
 
 
 def test_progress_is_shown_and_cancel_stops_before_the_next_call(quick, monkeypatch):
