@@ -31,8 +31,9 @@ GRID_THW = (21, 30, 52)  # Wan at 832x480 and 81 frames
 TOKENS = math.prod(GRID_THW)
 CHECKED_QUERIES = 256
 ON_GPU = torch.cuda.is_available()
-# Wan 1.3B's heads on a GPU. A CPU gets fewer and smaller ones, to finish in seconds.
-HEADS, HEAD_DIM, DTYPE, STEPS = (12, 128, torch.float16, 5) if ON_GPU else (2, 64, torch.float32, 2)
+# A GPU gets Wan 1.3B's heads, and enough steps to outweigh the planning that every run starts with.
+# A CPU gets less of each, to finish in seconds.
+HEADS, HEAD_DIM, DTYPE, STEPS = (12, 128, torch.float16, 20) if ON_GPU else (2, 64, torch.float32, 2)
 
 
 @dataclass(frozen=True)
