@@ -9,8 +9,10 @@ from matplotlib.figure import Figure
 PANELS = {
     "published": "18x48x80 tokens, 40 heads, window 3,3,3",
     "720p": "21x45x80 tokens (Wan, 720p, 81 frames), 40 heads, equal density",
+    "defaults": "21x45x80 tokens (Wan, 720p, 81 frames), 40 heads, auto windows",
 }
 OUR_COLOUR, PEER_COLOUR = "#1f6fd0", "#9aa0a8"
+PEERS = "dense", "FlexAttention", "comfy-kitchen"
 
 
 def main() -> None:
@@ -19,15 +21,16 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
     results = json.loads(options.results.read_text(encoding="utf-8"))
-    panels = {title: results["milliseconds"][case] for case, title in PANELS.items()}
+    panels = {title: results["milliseconds"][case] for case, title in PANELS.items() if case in results["milliseconds"]}
 
-    figure = Figure(figsize=(9, 6), layout="constrained")
+    figure = Figure(figsize=(9, 3 * len(panels)), layout="constrained")
     figure.suptitle(f"One attention call. {results['machine']}", fontsize=10)
-    all_axes = figure.subplots(len(panels), sharex=True, height_ratios=[len(times) for times in panels.values()])
+    bar_counts = [len(times) for times in panels.values()]
+    all_axes = figure.subplots(len(panels), sharex=True, height_ratios=bar_counts, squeeze=False)[:, 0]
     for axes, (title, times) in zip(all_axes, panels.items(), strict=True):
         baseline_name, baseline = next(iter(times.items()))
         names = sorted(times, key=times.get, reverse=True)
-        colours = [OUR_COLOUR if name.startswith("ours") else PEER_COLOUR for name in names]
+        colours = [PEER_COLOUR if name.startswith(PEERS) else OUR_COLOUR for name in names]
         bars = axes.barh(names, [baseline / times[name] for name in names], color=colours)
         axes.bar_label(bars, [f"{baseline / times[name]:.1f}x, {times[name]:.1f} ms" for name in names], padding=4)
         axes.set_title(title, loc="left", fontsize=10)
