@@ -44,6 +44,11 @@ def _working_device(call: Call) -> torch.device:
     return call.q.device
 
 
+def _weights(scores: Tensor) -> Tensor:
+    """(batch, queries, keys). On a GPU, a softmax over a long axis other than the last is over 100 times slower."""
+    return scores.transpose(1, 2).softmax(2) if scores.is_cuda else scores.softmax(1).transpose(1, 2)
+
+
 def _bmm(call: Call) -> Tensor:
     """One block of queries, computed where the keys are. Scores are float32: real ones overflow float16."""
     batch, heads, queries, _ = call.q.shape
@@ -56,7 +61,7 @@ def _bmm(call: Call) -> Tensor:
         blind = blind_rows(mask)
         bias = additive(mask).masked_fill(blind, 0.0).transpose(2, 3)
         scores = (scores.unflatten(0, (batch, heads)) + bias).flatten(0, 1)
-    output = torch.bmm(scores.softmax(1).transpose(1, 2), call.v.flatten(0, 1)).reshape(batch, heads, queries, -1)
+    output = torch.bmm(_weights(scores), call.v.flatten(0, 1)).reshape(batch, heads, queries, -1)
     if blind is not None:
         output = output.masked_fill(blind, 0.0)
     return output.to(call.q.dtype).to(call.q.device)

@@ -25,8 +25,7 @@ from .table import Kind, Table
 
 TABLE_EVENT = "attention_backends.benchmark"
 WORKING_COPIES = 8  # of q: the inputs, the output, and room for a backend's own buffers
-# A video has thousands of these blocks, and on a GPU each one's softmax runs on a few hundred threads. Timing them all
-# would outlast the other backends together, with no way to cancel.
+# A video has thousands of these blocks. Timing all would outlast the other backends, with no way to cancel.
 TIMED_BMM_SCORES = 8 * neuron_bmm.MAX_SCORES
 
 
