@@ -35,6 +35,23 @@ def test_a_missing_triton_gets_the_install_command(monkeypatch):
     assert support.install_command() in reason
 
 
+@pytest.mark.parametrize(
+    ("platform", "version", "ending"),
+    [
+        ("win32", "2.8.0+cu129", '-U "triton-windows==3.4.*"'),
+        ("linux", "2.11.0+rocm7.1", '-U "triton==3.6.*"'),
+        ("win32", "3.0.0.dev20270101", "-U triton-windows"),
+        ("win32", "2.6.0+cu126", "-U triton-windows (first update PyTorch to 2.7 or later)"),
+    ],
+)
+def test_the_install_command_names_the_triton_that_suits_this_torch(platform, version, ending, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(torch, "__version__", type(torch.__version__)(version))
+        command = support.install_command()
+    assert command.endswith(ending)
+
+
 def test_a_broken_triton_is_not_called_missing(monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "triton", raising=False)
     (tmp_path / "triton.py").write_text("raise OSError('DLL load failed')")
@@ -101,7 +118,7 @@ def test_smaller_blocks_follow_those_that_do_not_fit_and_are_remembered(device, 
 
 def test_a_card_on_which_nothing_fits_is_told_so(device, card_that_fits):
     card_that_fits(())
-    with pytest.raises(BackendError, match=r"more shared memory.*Choose"):
+    with pytest.raises(BackendError, match=r"more shared memory.*Use the auto backend"):
         dense.attention(*Case().arguments(device)[:3], backend=OURS)
 
 

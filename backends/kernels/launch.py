@@ -64,5 +64,5 @@ def run_first_that_fits(variant: Hashable, launches: Sequence[Launch], run: Call
                 _too_large.add((variant, launch))
     raise BackendError(
         "The Triton kernel needs more shared memory than this card has, even with its smallest blocks. "
-        "Choose the backend 'auto'."
+        "Use the auto backend."
     )

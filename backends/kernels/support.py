@@ -15,10 +15,26 @@ from .launch import on_device
 from .launch_settings import MAX_DIM
 
 OLDEST_TRITON = (3, 3)
+# Our kernels take any of these, but torch.compile works only with the Triton that its PyTorch was built for.
+TRITON_FOR_TORCH = {
+    "2.7": "3.3",
+    "2.8": "3.4",
+    "2.9": "3.5",
+    "2.10": "3.6",
+    "2.11": "3.6",
+    "2.12": "3.7",
+    "2.13": "3.7",
+    "2.14": "3.8",
+}
 
 
 def install_command() -> str:
-    return f'"{sys.executable}" -m pip install -U {"triton-windows" if sys.platform == "win32" else "triton"}'
+    package = "triton-windows" if sys.platform == "win32" else "triton"
+    release = ".".join(torch.__version__.split(".")[:2])
+    if release in TRITON_FOR_TORCH:
+        package = f'"{package}=={TRITON_FOR_TORCH[release]}.*"'
+    command = f'"{sys.executable}" -m pip install -U {package}'
+    return f"{command} (first update PyTorch to 2.7 or later)" if torch.__version__ < "2.7" else command
 
 
 def _cause(error: Exception) -> str:
@@ -81,7 +97,11 @@ def triton_unavailable(device: torch.device) -> str | None:
     if device.type != "cuda":
         # Only Triton's interpreter can pass here, which is how the tests run without a GPU.
         failed = device.type != "cpu" or failure_of_check(trial, 1e-6)
-        return f"Triton needs an NVIDIA or AMD GPU, and the device is '{device}'. Choose 'auto'." if failed else None
+        return (
+            f"Triton needs an NVIDIA or AMD GPU, and the device is '{device}'. Use the auto backend."
+            if failed
+            else None
+        )
     failure = failure_of_check(trial, 1e-6)
     return failure and f"Triton {version} imports, but its first launch failed ({failure}). {_toolchain_remedy()}"
 
@@ -96,6 +116,6 @@ def triton_declines(call: Call) -> str | None:
     if q.shape[3] > MAX_DIM or q.shape[3] != v.shape[3]:
         return (
             f"The Triton kernel needs one head size of at most {MAX_DIM}, and got {q.shape[3]} for queries and "
-            f"{v.shape[3]} for values. Choose the backend 'auto'."
+            f"{v.shape[3]} for values. Use the auto backend."
         )
     return None
