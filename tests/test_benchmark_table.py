@@ -45,3 +45,11 @@ def test_the_charts_bars_are_as_long_as_the_times():
 
     host, dense, sparse = (length(BAR_COLOURS[kind]) for kind in ("host", "dense", "sparse"))
     assert (host, sparse) == pytest.approx((dense / 2, dense / 16), abs=2)
+
+
+def test_the_chart_shows_a_rows_caveat_and_not_the_rest_of_its_note():
+    def chart(note, caveat):
+        return draw_chart(TABLE.with_row("other", "dense", note, Measurement(1.0, 1, 0.1), caveat))
+
+    assert torch.equal(chart("C:/Users/me/python.exe", "Estimated."), chart("", "Estimated."))
+    assert chart("", "Estimated.").shape[1] > chart("", "").shape[1]

@@ -1,5 +1,7 @@
 """The benchmark's table as a bar chart, to save or share."""
 
+import textwrap
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from .table import Table
 
 WIDTH, MARGIN, ROW_HEIGHT = 1200, 40, 48
 BARS_LEFT, BARS_RIGHT, COLUMN_WIDTH = 220, 640, 130
+FOOTNOTE_HEIGHT, FOOTNOTE_LETTERS = 28, 115
 GROUND, INK, QUIET_INK = "#202124", "#f1f3f4", "#a8adb3"
 BAR_COLOURS = {"host": "#80868b", "dense": "#3b8ff3", "sparse": "#f5a524"}
 
@@ -19,7 +22,8 @@ def draw_chart(table: Table) -> Tensor:
     rows = table.timed_rows
     slowest = max(row.seconds or 0 for row in rows)
     top = 146
-    image = Image.new("RGB", (WIDTH, top + (len(rows) + 2) * ROW_HEIGHT), GROUND)
+    footnotes, footnotes_top = _footnotes(table), top + (len(rows) + 1) * ROW_HEIGHT + 12
+    image = Image.new("RGB", (WIDTH, footnotes_top + (len(footnotes) + 1) * FOOTNOTE_HEIGHT), GROUND)
     draw = ImageDraw.Draw(image)
 
     def write(x: int, y: int, text: str, colour: str = INK, size: int = 22, anchor: str = "lm") -> None:
@@ -38,6 +42,13 @@ def draw_chart(table: Table) -> Tensor:
         write(MARGIN, y, row.name)
         draw.rounded_rectangle((BARS_LEFT, y - 13, BARS_LEFT + length, y + 13), 2, BAR_COLOURS[row.kind])
         write_figures(y, row.figures, INK)
-    if not_run := [row.name for row in table.rows if not row.figures]:
-        write(MARGIN, image.height - MARGIN, f"Not run: {', '.join(not_run)}", QUIET_INK, 20)
+    for number, line in enumerate(footnotes):
+        write(MARGIN, footnotes_top + number * FOOTNOTE_HEIGHT, line, QUIET_INK, 20)
     return torch.from_numpy(numpy.array(image))[None] / 255
+
+
+def _footnotes(table: Table) -> list[str]:
+    notes = [f"{row.name}: {row.caveat}" for row in table.rows if row.caveat]
+    if not_run := [row.name for row in table.rows if not row.figures]:
+        notes.append(f"Not run: {', '.join(not_run)}")
+    return [line for note in notes for line in textwrap.wrap(note, FOOTNOTE_LETTERS)]

@@ -36,6 +36,7 @@ class Contender:
     note: str
     attend: Callable[[], Tensor] | None = None  # None: it cannot run, and `note` says why
     part: Call | None = None  # what `attend` computes, if not the whole call
+    caveat: str = ""  # what its figures must not be read without
 
 
 class AttentionBenchmark:
@@ -87,7 +88,7 @@ def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table
                 show(table.with_status(f"measuring {contender.name}..."))
                 part = contender.part or call
                 measured = measure(contender.attend, part, throw_exception_if_processing_interrupted).scaled(part, call)
-            table = table.with_row(contender.name, contender.kind, contender.note, measured)
+            table = table.with_row(contender.name, contender.kind, contender.note, measured, contender.caveat)
             progress.update(1)
     finally:
         executors.release_caches()
@@ -110,8 +111,8 @@ def _contenders(call: Call, shape: AttentionShape) -> Iterator[Contender]:
             part = leading_part(call, TIMED_BMM_SCORES) if backend is neuron_bmm.NEURON_BMM else call
             note = f"Runs as {backend.describe(call)}."
             note += " The choice of auto." if backend is chosen else ""
-            note += "" if part is call else " Estimated from a part of the call."
-            yield Contender(name, "dense", note, partial(backend.attend, part), part)
+            caveat = "" if part is call else "Estimated from a part of the call."
+            yield Contender(name, "dense", note, partial(backend.attend, part), part, caveat)
     yield _sliding_tile(call, shape)
 
 
@@ -125,13 +126,14 @@ def _sliding_tile(call: Call, shape: AttentionShape) -> Contender:
     sparse = SparseCall(call, tiling, windows, defaults.summarize)
     executor = executors.choose(sparse)
     density = sum(map(tiling.density, windows)) / len(windows)
-    notes = (
-        f"Executor: {executor.name}. Density {density:.2f}, without the time to choose windows.",
-        "Its error is for made-up data; a run reports the real one.",
-        "At this size a run stays dense, unless you lower min_tokens." if shape.tokens < defaults.min_tokens else None,
-        executor.note,
+    note = f"Executor: {executor.name}. {executor.note or ''}".strip()
+    caveat = (
+        f"Density {density:.2f}, without the time to choose windows. "
+        "Its error is for made-up data; a run reports the real one."
     )
-    return Contender("sliding_tile", "sparse", " ".join(filter(None, notes)), partial(executor.attend, sparse))
+    if shape.tokens < defaults.min_tokens:
+        caveat += " At this size a run stays dense, unless you lower min_tokens."
+    return Contender("sliding_tile", "sparse", note, partial(executor.attend, sparse), caveat=caveat)
 
 
 def _device_name(device: torch.device) -> str:

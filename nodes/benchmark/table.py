@@ -16,6 +16,7 @@ class Row:
     note: str  # what computed the call, or else why nothing did and the remedy
     seconds: float | None = None
     figures: tuple[str, ...] = ()  # one for each of the table's columns
+    caveat: str = ""  # the end of `note`. The chart shows no more, since the rest may name the user's folders
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ class Table:
     def timed_rows(self) -> list[Row]:
         return [row for row in self.rows if row.figures]
 
-    def with_row(self, name: str, kind: Kind, note: str, measured: Measurement | None) -> "Table":
-        row = Row(name, kind, note)
+    def with_row(self, name: str, kind: Kind, note: str, measured: Measurement | None, caveat: str = "") -> "Table":
+        row = Row(name, kind, f"{note} {caveat}".strip(), caveat=caveat)
         if measured is not None:
             host_seconds = self.rows[0].seconds if self.rows else None
-            row = Row(name, kind, note, measured.seconds, _figures(measured, host_seconds or measured.seconds))
+            row = replace(row, seconds=measured.seconds, figures=_figures(measured, host_seconds or measured.seconds))
         rows = sorted((*self.rows, row), key=lambda row: (row.kind != "host", row.seconds or math.inf))
         return replace(self, rows=tuple(rows))
 
