@@ -6,7 +6,7 @@ import { addBenchmarkTable } from "./benchmark.js";
 import { html } from "./dom.js";
 import { Picture } from "./picture.js";
 import { addReport, toastNotices } from "./report.js";
-import { amendResults, showResults, storeResult } from "./results.js";
+import { markReportsEarlier, showResults, storedResult, storeResult, workflowOf } from "./results.js";
 
 const PANELS = {
   AttentionBackendPatch: addReport,
@@ -16,8 +16,13 @@ const PANELS = {
 
 function onReport({ detail: report }) {
   storeResult(report.workflow, "AttentionBackendPatch", report.node, report);
-  const sparse = report.sliding_tile;
-  if (sparse?.settings_node) storeResult(report.workflow, "SlidingTileSettings", sparse.settings_node, sparse);
+  const { workflow, prompt, sliding_tile: run } = report;
+  if (run?.settings_node) {
+    // One settings node may serve several samplers of a prompt, as in Wan 2.2.
+    const earlier = storedResult(workflow, "SlidingTileSettings", run.settings_node);
+    const runs = [...(earlier?.prompt === prompt ? earlier.runs : []), run];
+    storeResult(workflow, "SlidingTileSettings", run.settings_node, { prompt, runs });
+  }
   toastNotices(report.notices);
 }
 
@@ -28,10 +33,11 @@ function onBenchmark({ detail }) {
   storeResult(detail.workflow, "AttentionBenchmark", detail.node, detail.table);
 }
 
-/** A benchmark that ComfyUI has cached sends nothing of its own, and this event names no workflow. */
-function onExecuted({ detail }) {
+/** A benchmark that ComfyUI has cached sends nothing of its own. */
+async function onExecuted({ detail }) {
   const table = detail.output?.attention_benchmark?.[0];
-  if (table && detail.prompt_id !== livePrompt) storeResult(null, "AttentionBenchmark", detail.node, table);
+  if (!table || detail.prompt_id === livePrompt) return;
+  storeResult(await workflowOf(detail.prompt_id), "AttentionBenchmark", detail.node, table);
 }
 
 app.registerExtension({
@@ -39,7 +45,7 @@ app.registerExtension({
   init() {
     document.head.append(html("link", { rel: "stylesheet", href: new URL("panels.css", import.meta.url) }));
     // A sampler whose result ComfyUI has cached sends no report, and the one on show may be for other settings.
-    api.addEventListener("execution_start", () => amendResults("AttentionBackendPatch", { isEarlier: true }));
+    api.addEventListener("execution_start", ({ detail }) => markReportsEarlier(detail.prompt_id));
     api.addEventListener("attention_backends.report", onReport);
     api.addEventListener("attention_backends.benchmark", onBenchmark);
     api.addEventListener("executed", onExecuted);

@@ -32,10 +32,11 @@ const quiet = (text) => html("span", { class: "ab-quiet" }, text);
 const swatch = (kind, text) => [html("i", { class: `ab-swatch ab-${kind}` }), text];
 
 export class Picture {
-  run = null; // what the last run reported
+  runs = []; // what each sampler of the last prompt reported
+  layers = []; // of all those runs, for the slider
   shown = null; // the server's last answer that could be drawn
   head = 0;
-  layer = 0; // an index into run.layers
+  layer = 0; // an index into layers
   focus = [0.5, 0.5, 0.5];
   latestRequest = 0;
 
@@ -61,9 +62,10 @@ export class Picture {
     };
     for (const name of WATCHED_WIDGETS) after(this.widget(name), "callback", updateSoon);
     for (const hook of ["onAdded", "onConfigure", "onConnectionsChange"]) after(node, hook, updateSoon);
-    watchResults(node, (run) => {
-      this.run = run;
-      this.layer = Math.max(0, Math.min(this.layer, run.layers.length - 1));
+    watchResults(node, ({ runs }) => {
+      this.runs = runs;
+      this.layers = runs.flatMap((run, index) => run.layers.map((layer) => ({ ...layer, run, sampler: index + 1 })));
+      this.layer = Math.max(0, Math.min(this.layer, this.layers.length - 1));
       updateSoon();
     });
   }
@@ -82,7 +84,8 @@ export class Picture {
   }
 
   async describe() {
-    const { run } = this;
+    const layer = this.layers[this.layer];
+    const run = layer?.run ?? this.runs.findLast((each) => each.grid);
     const source = this.isLinked("strategy") ? "strategy" : this.isLinked("windows") ? "link" : null;
     const model = { grid: run?.grid, heads: run?.heads };
     const typed = await askServer({
@@ -91,13 +94,19 @@ export class Picture {
       tile: this.typed("tile"),
       dense_layers: this.typed("dense_layers"),
     });
-    if (!typed.grid || !(source || typed.auto)) return typed;
+    if (!typed.grid || !(source || typed.auto)) return { ...typed, run };
 
-    // These windows are known only from a run that got them the same way.
     const origin = source ?? "auto";
-    const layer = (origin === "link" || origin === run?.source) && run?.layers[this.layer];
-    if (!layer) return { ...typed, heads: [], density: null, origin };
-    return { ...(await askServer({ ...model, windows: layer.windows, tile: run.tile })), origin, layer };
+    if (!layer || !this.stillHolds(run, origin, typed.tile)) return { ...typed, heads: [], density: null, origin, run };
+    return { ...(await askServer({ ...model, windows: layer.windows, tile: run.tile })), origin, run, layer };
+  }
+
+  /** Whether the widgets still ask for the windows that `run` got. What comes through a link is taken on trust. */
+  stillHolds(run, origin, tile) {
+    if (origin === "link") return true;
+    const sameTile = this.isLinked("tile") || String(tile) === String(run.tile);
+    const sameBudget = origin !== "auto" || this.isLinked("density") || this.widget("density").value === run.budget;
+    return origin === run.source && sameTile && sameBudget;
   }
 
   async update() {
@@ -112,7 +121,7 @@ export class Picture {
   }
 
   draw() {
-    const { grid, tile, heads, density, layer } = this.shown;
+    const { heads, density, layer } = this.shown;
     this.head = Math.max(0, Math.min(this.head, heads.length - 1));
     const head = heads[this.head];
     this.drawing.replaceChildren(
@@ -123,14 +132,22 @@ export class Picture {
 
     this.layerRow.hidden = !layer;
     if (layer) {
-      Object.assign(this.slider, { max: this.run.layers.length - 1, value: this.layer });
-      this.slider.disabled = this.run.layers.length < 2;
-      this.layerLabel.textContent = `Layer ${layer.layer}, step ${layer.step}`;
+      Object.assign(this.slider, { max: this.layers.length - 1, value: this.layer });
+      this.slider.disabled = this.layers.length < 2;
+      const name = this.runs.length > 1 ? `Sampler ${layer.sampler}, layer` : "Layer";
+      this.layerLabel.textContent = `${name} ${layer.layer}, step ${layer.step}`;
     }
     this.footer.replaceChildren(
-      quiet(`${this.run ? "Last run" : "Example"}: grid ${grid.join("×")}, tile ${tile.join("×")}`),
+      quiet(this.caption()),
       head ? html("span", { class: "ab-quiet" }, swatch("query", "query"), swatch("window", "window")) : "",
     );
+  }
+
+  caption() {
+    const { run, layer } = this.shown;
+    const [grid, tile] = [this.shown.grid.join("×"), this.shown.tile.join("×")];
+    if (run && !layer) return `Tile ${tile} on the last run's grid ${grid}`;
+    return `${run ? "Last run" : "Example"}: grid ${grid}, tile ${tile}`;
   }
 
   headline(head) {

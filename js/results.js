@@ -1,6 +1,7 @@
 // The latest result of each node. It is kept here, not on the node, because switching tabs and undoing both
 // rebuild every node, and because nothing of it may reach the saved workflow.
 
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const MAX_RESULTS = 200;
@@ -25,6 +26,8 @@ export function watchResults(node, show) {
 }
 
 /** A `workflow` of null is the open one. */
+export const storedResult = (workflow, type, id) => results.get(keyOf(workflow ?? rootGraph().id, type, id));
+
 export function storeResult(workflow, type, id, result) {
   const key = keyOf(workflow ?? rootGraph().id, type, id);
   results.delete(key);
@@ -33,12 +36,24 @@ export function storeResult(workflow, type, id, result) {
   showResults(key);
 }
 
-/** Adds `fields` to the result of every node of this type in the open workflow. */
-export function amendResults(type, fields) {
-  for (const [id] of walk(rootGraph())) {
-    const result = results.get(keyOf(rootGraph().id, type, id));
-    if (result) storeResult(null, type, id, { ...result, ...fields });
+/** Marks the reports that the prompt's workflow has now, but none that arrives while the server is asked. */
+export async function markReportsEarlier(prompt) {
+  const type = "AttentionBackendPatch";
+  const reports = [...results].filter(([key, report]) => key.includes(`/${type}/`) && !report.isEarlier);
+  if (!reports.length) return;
+  const prefix = keyOf((await workflowOf(prompt)) ?? rootGraph().id, type, "");
+  for (const [key, report] of reports.filter(([key]) => key.startsWith(prefix))) {
+    report.isEarlier = true;
+    showResults(key);
   }
+}
+
+/** ComfyUI's own events name no workflow, and the user may have changed tabs. A job moves from queue to history. */
+export async function workflowOf(prompt) {
+  const get = async (path) => (await api.fetchApi(path)).json();
+  const running = (await get("/queue")).queue_running.find((job) => job[1] === prompt);
+  const job = running ?? (await get(`/history/${prompt}`))[prompt]?.prompt;
+  return job?.[3].extra_pnginfo?.workflow?.id ?? null;
 }
 
 /** Shows the open workflow's results: all of them, or the one stored under `only`. */

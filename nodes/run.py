@@ -148,6 +148,7 @@ class Run:
             self.report.warn(f"Attention stayed dense, because {unknown}.")
             return None
         self.sparse.settings.check_fit(model)  # a guider may bring a second model, which the node never saw
+        self.sparse.record.videos.add((sequence.grid_thw, model.heads))
         return SparsePass(self.sparse, model, sequence, float(sigma.max()), options)
 
     def _graph_is_unchecked(self, x: Tensor, conds: Conds) -> bool:
@@ -180,6 +181,9 @@ class Run:
         elif self.sparse is not None and self.sparse.reached_schedule and not self.sparse.record.steps:
             why = "; ".join(sorted(reasons - {NOT_VIDEO, OUTSIDE_SCHEDULE}))
             report.warn(f"No call was sparse: {why or TAKEN_ELSEWHERE}")
+        # Of two chained samplers, one may well have no sparse step.
+        elif self.sparse is not None and self.sparse.misses_whole_schedule():
+            report.warn("No call was sparse: no step lies between start_percent and end_percent. Set them wider apart.")
 
     def _publish(self, finished: bool) -> None:
         patch, report, sparse = self.patch, self.report, self.sparse
@@ -197,6 +201,7 @@ class Run:
         patch.shown[:] = [*(entry for entry in patch.shown if prompt and entry[0] == prompt), (prompt, text)]
         event = {
             "node": patch.node_id,
+            "prompt": prompt,
             "text": "\n\n".join(text for _, text in patch.shown),
             "notices": list(report.notices),
             "sliding_tile": sparse and sparse.record.picture(),

@@ -18,6 +18,11 @@ class Schedule:
     def steps(self) -> int:
         return max(len(self.sigmas) - 1, 1)
 
+    @property
+    def is_whole(self) -> bool:
+        """From pure noise to none. Schedulers start a little below the model's highest sigma."""
+        return self.sigmas[-1] == 0 and self.progress(self.sigmas[0]) < 0.05
+
     def step(self, sigma: float) -> int:
         """Counted from 1, as the progress bar does. An evaluation between two sigmas belongs to the earlier."""
         return max(sum(sigma <= start * _ROUNDING for start in self.sigmas[:-1]), 1)

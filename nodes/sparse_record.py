@@ -26,6 +26,7 @@ class SparseRecord:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.videos: set[tuple[Thw, int]] = set()  # the grid and heads of each model call, sparse or not
         self.steps: set[int] = set()
         self.densities: list[float] = []
         self.errors: defaultdict[int, list[float]] = defaultdict(list)  # by layer
@@ -59,7 +60,7 @@ class SparseRecord:
             hidden = counted(most, "text token") if fewest == most else f"{fewest} to {most} text tokens"
             lines.append(f"text_length {self.settings.text_length} hid {hidden}")
         if not self.steps:
-            return lines
+            return [*lines, f"Sparse steps: 0 of {total_steps}"]
         lines.append(f"Sparse steps: {len(self.steps)} of {total_steps}, from {min(self.steps)} to {max(self.steps)}")
         for grid, layers in self.windows.items():
             tiling = next(iter(layers.values())).tiling
@@ -79,16 +80,17 @@ class SparseRecord:
         )
         return lines + self._strategy_lines(total_steps, used.tiling)
 
-    def picture(self) -> dict[str, Any] | None:
-        """What the settings node draws after a run."""
+    def picture(self) -> dict[str, Any]:
+        """What the settings node draws after a run. With no sparse call it has no layers, but still the real grid."""
+        settings = self.settings
+        picture = {"settings_node": settings.node_id, "source": settings.window_source, "budget": settings.density}
         if not self.steps:
-            return None
+            grid, heads = max(self.videos, key=lambda video: math.prod(video[0]), default=(None, 0))
+            return picture | {"grid": grid, "tile": None, "heads": heads, "density": 1.0, "error": None, "layers": []}
         shown = self._shown_layers()
         first = next(iter(shown.values()))
         error = fmean(self._layer_errors().values() or [math.nan])
-        return {
-            "settings_node": self.settings.node_id,
-            "source": self.settings.window_source,
+        return picture | {
             "grid": first.tiling.layout.grid_thw,
             "tile": first.tiling.tile_thw,
             "heads": len(first.windows),

@@ -39,6 +39,9 @@ class SparseRun:
         self.reached_schedule = False
         self.selected: dict[tuple[Hashable, Thw, int], LayerWindows] = {}  # by prompt, grid and layer
 
+    def misses_whole_schedule(self) -> bool:
+        return bool(self.record.videos) and not self.reached_schedule and self.schedule.is_whole
+
     def note_unused_text_length(self) -> None:
         if self.settings.text_length >= 0 and not self.record.hidden_text and NO_TEXT not in self.report.notes:
             self.report.note("text_length did nothing: no call was recognised as video self-attention.")

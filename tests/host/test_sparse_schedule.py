@@ -60,6 +60,18 @@ def test_two_chained_samplers_share_one_schedule(second_model, reports):
     assert [report["notices"] for report in reports] == [[], []]
 
 
+@pytest.mark.parametrize(
+    ("steps_run", "warns"), [({}, True), ({"last_step": 2}, False), ({"start_step": 2}, False)], ids=str
+)
+def test_bounds_that_miss_every_step_are_warned_of_unless_another_sampler_may_have_them(steps_run, warns, reports):
+    tiny = build("wan_t2v")
+    tiny.sample(sliding(tiny, start_percent=0.9), steps=4, **steps_run)
+    (report,) = reports
+    assert "Sparse steps: 0 of" in report["text"]
+    assert ["no step lies between" in notice for notice in report["notices"]] == [True] * warns
+    assert report["sliding_tile"].items() >= {"grid": (5, 7, 9), "heads": 2, "layers": []}.items()
+
+
 @pytest.mark.parametrize("sampler", ["heun", "dpm_2", "dpmpp_sde", "uni_pc"])
 def test_samplers_that_evaluate_between_steps(sampler):
     tiny = build("wan_t2v", size=(3, 8, 10))

@@ -138,6 +138,40 @@ def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server
     assert editor.export()[1] == prompt_before
 
 
+def test_the_picture_shows_no_windows_that_the_last_run_or_the_widgets_have_outdated(editor):
+    graph, picture = add_sampling_graph(editor), editor.page.locator(".ab-picture")
+    editor.run()
+    for changed, restored in (({"density": 0.8}, {"density": 0.25}), ({"tile": "2,2,2"}, {"tile": "auto"})):
+        expect(picture).to_contain_text("auto chose")
+        editor.set(graph.settings, **changed)
+        expect(picture).to_contain_text("Run to see them")
+        editor.set(graph.settings, **restored)
+    expect(picture).to_contain_text("auto chose")
+
+    editor.set(graph.settings, min_tokens=8192)
+    editor.set(graph.tiny, size="5,14,18", heads=3)
+    editor.run()
+    expect(picture).to_contain_text("on the last run's grid 5\u00d77\u00d79")
+    expect(picture).to_contain_text("Run to see them")
+    editor.type_windows("1,1,1; 3,3,3; dense")
+    expect(picture).to_contain_text("Head 0: *,*,1")
+    expect(picture.get_by_role("alert")).to_be_hidden()
+
+
+def test_the_slider_covers_every_sampler_that_shares_the_settings(editor):
+    graph, picture = add_sampling_graph(editor), editor.page.locator(".ab-picture")
+    second, save = editor.add("KSampler", [1300, 0], steps=1, cfg=1), editor.add("SaveLatent", [1300, 420])
+    editor.connect(graph.patch, 0, second, "model")
+    editor.connect(graph.tiny, 1, second, "positive")
+    editor.connect(graph.tiny, 2, second, "negative")
+    editor.connect(graph.sampler, 0, second, "latent_image")
+    editor.connect(second, 0, save, "samples")
+    editor.run()
+    expect(picture).to_contain_text("Sampler 1, layer 0")
+    picture.get_by_role("slider").fill("3")
+    expect(picture).to_contain_text("Sampler 2, layer 1, step 1")
+
+
 def test_a_backend_that_gives_way_raises_a_toast(editor):
     graph = add_sampling_graph(editor)
     editor.set(graph.patch, backend="npu")
@@ -194,6 +228,22 @@ def test_the_benchmark_shows_its_table_also_from_the_cache(editor):
         assert timed == {"ComfyUI", "pytorch", "neuron_bmm", "sliding_tile"}
         expect(panel).to_contain_text("Not run. npu needs")
         editor.wait_until_node_holds(benchmark, panel)
+
+
+def test_a_cached_benchmark_stays_out_of_the_workflow_that_is_open_meanwhile(editor, server):
+    page, panel = editor.page, editor.page.locator(".ab-benchmark")
+    add_benchmark(editor, "5,14,18")
+    server.wait(editor.run())
+    expect(panel).to_contain_text("315 tokens")
+    workflow, prompt = editor.export()
+
+    editor.new_tab()
+    add_benchmark(editor, "3,8,8")
+    with page.expect_response(lambda response: "/history/" in response.url or "/queue" in response.url):
+        queued = page.evaluate("job => app.api.queuePrompt(0, job)", {"output": prompt, "workflow": workflow})
+    server.wait(queued["prompt_id"])
+    page.wait_for_timeout(1000)  # nothing is meant to happen, so there is nothing else to wait for
+    expect(panel).to_contain_text("Run to time every backend")
 
 
 def test_the_benchmark_says_what_it_measures_and_can_be_cancelled(editor):
