@@ -18,18 +18,18 @@ function* walk(graph, prefix = "") {
   }
 }
 
-const keyOf = (workflow, type, id) => `${workflow}/${type}/${id}`;
+/** A `workflow` of null is the open one. */
+const keyOf = (workflow, type, id) => `${workflow ?? rootGraph().id}/${type}/${id}`;
 
 /** Calls `show(result)` whenever the node has a new result, and again after the node has been rebuilt. */
 export function watchResults(node, show) {
   viewers.set(node, show);
 }
 
-/** A `workflow` of null is the open one. */
-export const storedResult = (workflow, type, id) => results.get(keyOf(workflow ?? rootGraph().id, type, id));
+export const storedResult = (workflow, type, id) => results.get(keyOf(workflow, type, id));
 
 export function storeResult(workflow, type, id, result) {
-  const key = keyOf(workflow ?? rootGraph().id, type, id);
+  const key = keyOf(workflow, type, id);
   results.delete(key);
   results.set(key, result);
   if (results.size > MAX_RESULTS) results.delete(results.keys().next().value);
@@ -41,7 +41,7 @@ export async function markReportsEarlier(prompt) {
   const type = "AttentionBackendPatch";
   const reports = [...results].filter(([key, report]) => key.includes(`/${type}/`) && !report.isEarlier);
   if (!reports.length) return;
-  const prefix = keyOf((await workflowOf(prompt)) ?? rootGraph().id, type, "");
+  const prefix = keyOf(await workflowOf(prompt), type, "");
   for (const [key, report] of reports.filter(([key]) => key.startsWith(prefix))) {
     report.isEarlier = true;
     showResults(key);
