@@ -2,9 +2,9 @@
 
 from .nodes.attention_backend import AttentionBackendPatch
 from .nodes.benchmark.node import AttentionBenchmark
-from .nodes.preview import register_route
-from .nodes.settings import SlidingTileSettings
-from .nodes.strategy import SlidingTileStrategy, register_folder
+from .nodes.sliding_tile.preview import register_route
+from .nodes.sliding_tile.strategy_loader import SlidingTileStrategy, register_folder
+from .nodes.sliding_tile.tile_settings import SlidingTileSettings
 
 NODE_CLASS_MAPPINGS = {
     "AttentionBackendPatch": AttentionBackendPatch,

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dense, flash
+from .dense import flash, functions
 
 
 class BackendProcessor:
     """For example `unet.set_attn_processor(BackendProcessor("flash"))`. It raises where the backend declines."""
 
     def __init__(self, backend: str = "auto") -> None:
-        dense.check_backend_name(backend)
+        functions.check_backend_name(backend)
         self.backend = backend
 
     def __call__(
@@ -57,8 +57,8 @@ class BackendProcessor:
             k, qkv = attn.norm_k(k).to(v.dtype), None
         if mask is not None:
             mask = _with_head_axis(mask, len(q), attn.heads)
-        call = dense.make_call(q, k, v, mask=mask, scale=attn.scale, causal=getattr(attn, "is_causal", False))
-        backend = dense.backend_for(self.backend, call)
+        call = functions.make_call(q, k, v, mask=mask, scale=attn.scale, causal=getattr(attn, "is_causal", False))
+        backend = functions.backend_for(self.backend, call)
         if backend is flash.FLASH and qkv is not None and q.shape == k.shape:
             return flash.attend_packed(call, qkv.unflatten(2, (3, attn.heads, head_size)))
         return backend.attend(call)

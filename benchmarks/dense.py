@@ -15,10 +15,10 @@ import harness
 import peers
 import reference
 from attention_backends.backends.contract import Backend
-from attention_backends.backends.table import BACKENDS
-from attention_backends.nodes.dense_route import DenseRoute
-from attention_backends.nodes.hook import Router
+from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.nodes.report import Report
+from attention_backends.nodes.routing.dense_route import DenseRoute
+from attention_backends.nodes.routing.hook import Router
 from harness import DEVICE, Contender
 from installation import NOT_FOUND, find_comfyui
 from random_models import start_host

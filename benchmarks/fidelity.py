@@ -24,12 +24,12 @@ import checkout
 
 checkout.load_pack()
 
-from attention_backends.backends.dense import make_call
+from attention_backends.backends.checks import make_call
 from attention_backends.backends.sliding_tile.call import SparseCall
 from attention_backends.backends.sliding_tile.geometry import Thw, Tiling, TokenLayout
 from attention_backends.backends.sliding_tile.library import choose_windows, video_attention
-from attention_backends.backends.sliding_tile.sampled_error import sampled_error
 from attention_backends.backends.sliding_tile.triton_executor import attend_portable
+from attention_backends.backends.sparse.sampled_error import sampled_error
 
 LAYOUT = TokenLayout(GRID_THW)
 FIXED_TILE = (4, 4, 4)

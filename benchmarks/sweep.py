@@ -15,12 +15,12 @@ from torch import Tensor
 import harness
 import reference
 from attention_backends.backends.contract import Call
+from attention_backends.backends.dense.triton_backends import attend_with
 from attention_backends.backends.kernels.launch_settings import Launch, architecture_of, target_of
 from attention_backends.backends.kernels.support import failure_of_check
 from attention_backends.backends.sliding_tile.call import SparseCall
 from attention_backends.backends.sliding_tile.geometry import PUBLISHED_TILE, Tiling, TokenLayout
 from attention_backends.backends.sliding_tile.triton_executor import attend_portable_with
-from attention_backends.backends.triton_flash import attend_with
 
 GRID, WINDOW, HEADS = (18, 32, 40), (3, 3, 3), 8
 DIMS = (64, 128, 256)

@@ -4,10 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from ..backends.contract import BackendError
-from ..backends.table import BACKENDS
-from .families import UnknownLayout, recognise
-from .run import Patch
-from .settings import SETTINGS_TYPE, Settings
+from ..backends.dense.table import BACKENDS
+from .routing.families import UnknownLayout, recognise
+from .routing.run import Patch
+from .sliding_tile.tile_settings import SETTINGS_TYPE, Settings
 
 AUTO = "auto"
 SLIDING_TILE = "sliding_tile"

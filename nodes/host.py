@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
-from .host_call import Attention
+from .routing.host_call import Attention
 
 # What ComfyUI picks by itself. Any other function is there because the user asked for it.
 _DEFAULT_ATTENTION = frozenset({"attention_pytorch", "attention_xformers", "attention_sub_quad", "attention_basic"})

@@ -24,8 +24,8 @@ import checkout
 
 checkout.load_pack()
 
-from attention_backends.backends import triton_flash  # noqa: E402
 from attention_backends.backends.contract import Call  # noqa: E402
+from attention_backends.backends.dense import triton_backends  # noqa: E402
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, architecture_for  # noqa: E402
 from attention_backends.backends.sliding_tile import block_softmax, triton_executor  # noqa: E402
 from attention_backends.backends.sliding_tile.call import SparseCall  # noqa: E402
@@ -62,7 +62,7 @@ def variants(target: str, dim: int, dtype: torch.dtype) -> Iterator[tuple[str, C
     sparse = SparseCall(call, Tiling(TokenLayout((4, 8, 8)), (2, 8, 8)), ((1, 1, 1),), summarize=True)
 
     def dense(call: Call) -> None:
-        triton_flash.attend_with(call, None, architecture.dense_launches_for(dim, call.has_query_mask)[0])
+        triton_backends.attend_with(call, None, architecture.dense_launches_for(dim, call.has_query_mask)[0])
 
     yield "dense", partial(dense, call)
     yield "dense, key mask", partial(dense, replace(call, mask=x.new_zeros(1, 1, 1, 256)))

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import reference
-from attention_backends.backends import dense
 from attention_backends.backends.contract import BackendError
+from attention_backends.backends.dense import functions
 
 # A backend that is not listed has to compute every case.
 TRITON_LACKS = {"float32", "head over 256", "value size"}
@@ -180,7 +180,7 @@ def check(case, backend, device, may_decline):
     untouched = [x.clone() for x in (q, k, v, options.get("mask", q))]
     in_layout = (lambda x: x.transpose(1, 2)) if case.layout == "bshd" else (lambda x: x)
     try:
-        got = dense.attention(*map(in_layout, (q, k, v)), backend=backend, layout=case.layout, **options)
+        got = functions.attention(*map(in_layout, (q, k, v)), backend=backend, layout=case.layout, **options)
     except BackendError as refusal:
         assert case.features() & may_decline, f"declined a call that it has to take: {refusal}"
         assert ". " in str(refusal), f"a refusal has to go on to a remedy: {refusal}"
@@ -200,7 +200,7 @@ def check_varlen(name, backend, device, may_decline):
     arguments = (*(x[0].transpose(0, 1) for x in (q, k, v)), *totals)
     if causal and "causal" in may_decline:
         with pytest.raises(BackendError, match="causal"):
-            dense.varlen_attention(*arguments, backend=backend, causal=True)
+            functions.varlen_attention(*arguments, backend=backend, causal=True)
         return
-    got = dense.varlen_attention(*arguments, backend=backend, scale=0.2, causal=causal)
+    got = functions.varlen_attention(*arguments, backend=backend, scale=0.2, causal=causal)
     assert_close(got, want[0].transpose(0, 1), case.dtype)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from attention_backends.backends import npu
+from attention_backends.backends.dense import npu
 
 SOC = {"910": 101, "310P": 202, "910B": 222, "310B": 240, "A3": 251, "950": 260}
 LACKS_ON_310P = {"bfloat16", "float32", "query mask", "soft mask", "causal", "alibi"}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import reference
-from attention_backends.backends import flash_kernels
+from attention_backends.backends.dense import installed_kernels
 
 MODULES = ("flash_attn", "flash_attn.cute", "flash_attn_interface", "flash_attn_3", "flash_attn_3.flash_attn_interface")
 
@@ -99,8 +99,8 @@ def bundled_kernel():
 
 
 def _forget():
-    flash_kernels.checked.cache_clear()
-    flash_kernels.loaded.cache_clear()
+    installed_kernels.checked.cache_clear()
+    installed_kernels.loaded.cache_clear()
 
 
 @contextmanager
@@ -109,7 +109,7 @@ def machine(modules, capability=(9, 0), rocm=False):
     with pytest.MonkeyPatch.context() as patch:
         for name in MODULES:
             patch.setitem(sys.modules, name, modules.get(name))
-        patch.setattr(flash_kernels, "gpu_of", lambda device: flash_kernels.Gpu(rocm, capability))
+        patch.setattr(installed_kernels, "gpu_of", lambda device: installed_kernels.Gpu(rocm, capability))
         _forget()
         try:
             yield

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
-from attention_backends.backends import auto, dense, flash_kernels, pytorch, triton_flash
+from attention_backends.backends.dense import auto, functions, installed_kernels, pytorch, triton_backends
 from attention_backends.backends.kernels.launch_settings import architecture_for
 
 
@@ -17,7 +17,7 @@ class OnGpu(torch.Tensor):
 
 def call_of(tokens=4096, **options):
     x = torch.empty(1, 8, tokens, 64, dtype=torch.float16).as_subclass(OnGpu)
-    return replace(dense.make_call(x, x, x), **options)
+    return replace(functions.make_call(x, x, x), **options)
 
 
 @pytest.fixture
@@ -28,11 +28,13 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.version, "hip", "7.0" if target.startswith("gfx") else None)
         monkeypatch.setattr(auto, "architecture_of", lambda device: architecture_for(target))
         monkeypatch.setattr(pytorch, "_kernel", lambda call: sdpa_kernel)
-        monkeypatch.setattr(flash_kernels, "gpu_of", lambda device: None)
-        monkeypatch.setattr(triton_flash, "beats_sdpa", lambda call: triton_wins)
+        monkeypatch.setattr(installed_kernels, "gpu_of", lambda device: None)
+        monkeypatch.setattr(triton_backends, "beats_sdpa", lambda call: triton_wins)
         for name in ("TRITON_AMD", "TRITON_NVIDIA"):
-            working = replace(getattr(triton_flash, name), unavailable=lambda device: None, declines=lambda call: None)
-            monkeypatch.setattr(triton_flash, name, working)
+            working = replace(
+                getattr(triton_backends, name), unavailable=lambda device: None, declines=lambda call: None
+            )
+            monkeypatch.setattr(triton_backends, name, working)
 
     return simulate
 
@@ -54,7 +56,7 @@ def test_triton_steps_in_where_sdpa_has_no_fused_kernel(gpu, target, sdpa_kernel
 def test_a_card_left_with_chunks_is_told_what_would_be_faster(gpu, monkeypatch):
     gpu("gfx1100", SDPBackend.MATH)
     monkeypatch.setattr(
-        triton_flash, "TRITON_AMD", replace(triton_flash.TRITON_AMD, unavailable=lambda _: "No Triton.")
+        triton_backends, "TRITON_AMD", replace(triton_backends.TRITON_AMD, unavailable=lambda _: "No Triton.")
     )
     described = auto.describe(auto.choose(call_of()), call_of())
     assert described.startswith("PyTorch SDPA in chunks") and described.endswith("No Triton")
@@ -73,5 +75,5 @@ def test_a_measured_win_counts_except_for_small_calls(gpu):
 
 def test_the_cpu_never_gets_the_interpreter():
     x = torch.empty(1, 8, 4096, 64, dtype=torch.float16)
-    call = dense.make_call(x, x, x, alibi_slopes=torch.ones(8))
+    call = functions.make_call(x, x, x, alibi_slopes=torch.ones(8))
     assert auto.choose(call) is auto.first_fused(call) is pytorch.PYTORCH

@@ -6,8 +6,8 @@ import torch
 import reference
 from attention_backends.nodes.benchmark.chart import BAR_COLOURS, draw_chart
 from attention_backends.nodes.benchmark.measure import Measurement, made_up_call, measure
+from attention_backends.nodes.benchmark.results import Table
 from attention_backends.nodes.benchmark.shape import AttentionShape
-from attention_backends.nodes.benchmark.table import Table
 
 SHAPE = AttentionShape(batch=1, heads=2, head_dim=32, grid_thw=(3, 5, 7), dtype=torch.float32)
 TABLE = (

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
-from attention_backends.backends import dense, neuron_bmm, pytorch
+from attention_backends.backends.dense import functions, neuron_bmm, pytorch
 from dense_cases import Case
 
 
@@ -30,9 +30,9 @@ def test_with_only_the_math_kernel(device, monkeypatch, backend, features):
     monkeypatch.setattr(pytorch, "SMALL_SCORES", limit)
     monkeypatch.setattr(neuron_bmm, "MAX_SCORES", limit)
     q, k, v, options = Case(queries=700, keys=700, dim=8, **features).arguments(device)
-    dense.attention(q, k, v, backend=backend, **options)  # a kernel's trial launch is not what is measured
+    functions.attention(q, k, v, backend=backend, **options)  # a kernel's trial launch is not what is measured
     with sdpa_kernel(SDPBackend.MATH), LargestTensor() as largest:
-        got = dense.attention(q, k, v, backend=backend, **options)
+        got = functions.attention(q, k, v, backend=backend, **options)
     assert largest.elements <= limit
     assert reference.relative_error(got, reference.attention(q, k, v, **options)) < reference.TOLERANCE[q.dtype]
 
@@ -50,7 +50,7 @@ def test_wan_480p_within_the_real_limits(backend, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())  # it does not know the meta device
     x = torch.empty(1, 2, 32_760, 128, dtype=torch.float16, device="meta")
     with LargestTensor() as largest:
-        dense.attention(x, x, x, backend=backend, mask=torch.empty(32_760, dtype=torch.bool, device="meta"))
+        functions.attention(x, x, x, backend=backend, mask=torch.empty(32_760, dtype=torch.bool, device="meta"))
     assert largest.elements <= 2**25
 
 
@@ -61,6 +61,6 @@ def test_peak_memory_at_wan_480p_with_only_the_math_kernel(device, backend):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with sdpa_kernel(SDPBackend.MATH):
-        got = dense.attention(q, k, v, backend=backend)
+        got = functions.attention(q, k, v, backend=backend)
     assert torch.cuda.max_memory_allocated() - before < 2**30  # the scores alone would take 48 GiB
     assert reference.relative_error(got[:, :, -64:], reference.attention(q[:, :, -64:], k, v)) < 2e-3

@@ -23,7 +23,7 @@ for grid, text, window, summarize, heads in itertools.product(grids, [0, 20, 77]
     call = Call(x, x, x, 0.1, x.new_zeros(2, 1, 1, layout.tokens) if text == 77 else None)
     sparse = SparseCall(call, Tiling(layout, (6, 8, 8)), (window,) * heads, summarize)
     triton_executor.attend_portable_with(sparse, launch)
-    triton_flash.attend_with(replace(call, mask=None), None, launch)
+    triton_backends.attend_with(replace(call, mask=None), None, launch)
     counts.append(len({kernel.hash for kernel in compiled}))
 print(counts[0], counts[-1])
 """

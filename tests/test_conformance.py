@@ -13,9 +13,9 @@ import dense_cases
 import reference
 import simulated_ascend
 import simulated_flash
-from attention_backends.backends import dense, neuron_bmm, npu, pytorch
 from attention_backends.backends.contract import BackendError
-from attention_backends.backends.table import BACKENDS
+from attention_backends.backends.dense import functions, neuron_bmm, npu, pytorch
+from attention_backends.backends.dense.table import BACKENDS
 from dense_cases import CASES, MAY_DECLINE, VARLEN_CASES, Case, assert_close
 
 REAL = [*BACKENDS, "auto"]
@@ -100,7 +100,7 @@ def test_varlen_attention(subject, case):
 def test_mixed_dtypes_are_declined(subject):
     q, k, v, _ = Case().arguments(subject.device)
     with pytest.raises(BackendError, match="float32"):
-        dense.attention(q, k.float(), v.float(), backend=subject.backend)
+        functions.attention(q, k.float(), v.float(), backend=subject.backend)
 
 
 @on(SETUPS)
@@ -109,9 +109,9 @@ def test_gradients_are_right_or_declined(subject):
     inputs = [x.requires_grad_() for x in inputs]
     if subject.backend not in ("auto", "pytorch"):
         with pytest.raises(BackendError, match="gradients"):
-            dense.attention(*inputs, backend=subject.backend, **options)
+            functions.attention(*inputs, backend=subject.backend, **options)
         return
-    got = torch.autograd.grad(dense.attention(*inputs, backend=subject.backend, **options).sum(), inputs)
+    got = torch.autograd.grad(functions.attention(*inputs, backend=subject.backend, **options).sum(), inputs)
     want = torch.autograd.grad(reference.attention(*inputs, **options).sum(), inputs)
     assert all(reference.relative_error(*pair) < 1e-2 for pair in zip(got, want, strict=True))
 
@@ -120,8 +120,8 @@ def test_gradients_are_right_or_declined(subject):
 def test_inference_mode_and_description(subject):
     with torch.inference_mode():  # as in ComfyUI
         dense_cases.check(CASES["bool mask b11k"], *subject)
-        call = dense.make_call(*Case().arguments(subject.device)[:3])
-        assert dense.backend_for(subject.backend, call).describe(call)
+        call = functions.make_call(*Case().arguments(subject.device)[:3])
+        assert functions.backend_for(subject.backend, call).describe(call)
 
 
 @on(REAL)
@@ -130,7 +130,7 @@ def test_offsets_past_32_bits(subject):
     q, k, v, _ = Case(batch=1, heads=1, queries=260, keys=260, dim=128).arguments(subject.device)
     storage = q.new_empty(260, 2**23)
     far_apart = [storage[:, 128 * i : 128 * (i + 1)].copy_(x[0, 0])[None, None] for i, x in enumerate((q, k, v))]
-    got = dense.attention(*far_apart, backend=subject.backend)
+    got = functions.attention(*far_apart, backend=subject.backend)
     assert_close(got, reference.attention(q, k, v), q.dtype)
 
 
@@ -163,7 +163,7 @@ def test_more_queries_than_32_bits_count(device):
     )
     want = reference.attention(q[-1:, :, -200:], k[-1:], v[-1:])
     for name in (name for name, backend in BACKENDS.items() if backend.unavailable(device) is None):
-        error = reference.relative_error(dense.attention(q, k, v, backend=name)[-1:, :, -200:], want)
+        error = reference.relative_error(functions.attention(q, k, v, backend=name)[-1:, :, -200:], want)
         assert error < reference.TOLERANCE[q.dtype], name
 
 

@@ -6,8 +6,8 @@ import torch
 import reference
 import simulated_flash
 from attention_backends.backends.contract import BackendError
+from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.backends.diffusers_processor import BackendProcessor
-from attention_backends.backends.table import BACKENDS
 
 diffusers = pytest.importorskip("diffusers")
 Attention = pytest.importorskip("diffusers.models.attention_processor").Attention

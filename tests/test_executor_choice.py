@@ -7,9 +7,10 @@ import torch
 
 from attention_backends.backends.kernels import support
 from attention_backends.backends.kernels.launch_settings import architecture_for
-from attention_backends.backends.sliding_tile import executors, torch_kernels
+from attention_backends.backends.sliding_tile import executors
 from attention_backends.backends.sliding_tile.call import SparseCall
 from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout
+from attention_backends.backends.sparse import torch_kernels
 
 FAST = ("HOPPER", "PORTABLE_8BIT", "PORTABLE", "PLAIN_STRIPS")
 

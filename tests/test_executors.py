@@ -10,15 +10,10 @@ import torch
 import reference
 from attention_backends.backends.contract import Call
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER, Launch
-from attention_backends.backends.sliding_tile import (
-    executors,
-    strip_executor,
-    torch_executor,
-    torch_kernels,
-    triton_executor,
-)
+from attention_backends.backends.sliding_tile import executors, strip_executor, torch_executor, triton_executor
 from attention_backends.backends.sliding_tile.call import SparseCall
 from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenLayout
+from attention_backends.backends.sparse import torch_kernels
 
 ON_GPU = torch.cuda.is_available()
 ON_NVIDIA = ON_GPU and not torch.version.hip

@@ -8,9 +8,9 @@ import torch
 
 import dense_cases
 import simulated_flash
-from attention_backends.backends import auto, dense, flash_kernels, pytorch
 from attention_backends.backends.contract import BackendError
-from attention_backends.backends.flash import FLASH
+from attention_backends.backends.dense import auto, functions, installed_kernels, pytorch
+from attention_backends.backends.dense.flash import FLASH
 from dense_cases import CASES, Case
 from simulated_flash import flash_attn_2, flash_attn_3, flash_attn_4, machine
 
@@ -21,13 +21,13 @@ WORKING_4 = "import simulated_flash\nglobals().update(vars(simulated_flash.flash
 
 def what_runs(device=CPU, **case):
     q, k, v, options = Case(**case).arguments(device)
-    call = dense.make_call(q, k, v, **options)
-    return dense.backend_for("flash", call).describe(call)
+    call = functions.make_call(q, k, v, **options)
+    return functions.backend_for("flash", call).describe(call)
 
 
 def long_call(tokens=4096, dim=128):
     x = torch.empty(1, 24, tokens, dim, dtype=torch.bfloat16)
-    return dense.make_call(x, x, x)
+    return functions.make_call(x, x, x)
 
 
 def failing(modules, error):
@@ -218,5 +218,7 @@ def test_an_installed_package_is_the_one_that_runs(device, mask):
 def test_the_bundled_kernel_passes_its_trial(device, causal, varlen):
     if not torch.backends.cuda.is_flash_attention_available() or torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs PyTorch's flash kernel")
-    result = flash_kernels.checked(flash_kernels.BUNDLED, flash_kernels.Variant(device, causal=causal, varlen=varlen))
-    assert isinstance(result, flash_kernels.Kernel), result
+    result = installed_kernels.checked(
+        installed_kernels.BUNDLED, installed_kernels.Variant(device, causal=causal, varlen=varlen)
+    )
+    assert isinstance(result, installed_kernels.Kernel), result

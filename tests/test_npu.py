@@ -7,9 +7,10 @@ import torch
 
 import dense_cases
 import simulated_ascend
-from attention_backends.backends import auto, dense, npu, video_attention
+from attention_backends.backends import video_attention
 from attention_backends.backends.contract import BackendError
-from attention_backends.backends.npu import NPU
+from attention_backends.backends.dense import auto, functions, npu
+from attention_backends.backends.dense.npu import NPU
 from attention_backends.backends.sliding_tile import executors
 from dense_cases import Case
 
@@ -40,7 +41,7 @@ def test_a_chip_without_fused_attention_is_told_so(monkeypatch, name):
 
 def test_other_devices_get_a_remedy():
     with pytest.raises(BackendError, match=r"needs a Huawei Ascend device, but the device is cpu\. Use the auto"):
-        dense.attention(*Case().arguments(CPU)[:3], backend="npu")
+        functions.attention(*Case().arguments(CPU)[:3], backend="npu")
 
 
 def test_missing_and_broken_libraries_are_told_apart(monkeypatch, tmp_path):
@@ -64,7 +65,7 @@ def test_a_large_key_mask_never_becomes_quadratic(chip, monkeypatch, kind, large
     # The limits are still enforced; only the 10**10 scores are left out.
     monkeypatch.setattr(simulated_ascend, "_attention", lambda q, *_: q.transpose(1, 2).clone())
     q, k, v, options = Case(queries=75_600, keys=75_600, dim=16, mask_axes="b11k", mask_kind=kind).arguments(CPU)
-    assert dense.attention(q, k, v, backend="npu", **options).shape == q.shape
+    assert functions.attention(q, k, v, backend="npu", **options).shape == q.shape
     assert chip.largest_mask <= largest
     assert len(chip.launches) == 2
 
@@ -78,8 +79,8 @@ def test_built_masks_are_bounded(chip, monkeypatch):
 def test_a_bias_near_the_bottom_of_float16_survives_division_by_the_scale(chip):
     q, k, v, _ = Case(dim=128).arguments(CPU)
     bias = torch.zeros(45, dtype=torch.float16).index_fill(0, torch.arange(20), -8000)
-    got = dense.attention(q, k, v, backend="npu", mask=bias)
-    torch.testing.assert_close(got, dense.attention(q, k[:, :, 20:], v[:, :, 20:], backend="npu"))
+    got = functions.attention(q, k, v, backend="npu", mask=bias)
+    torch.testing.assert_close(got, functions.attention(q, k[:, :, 20:], v[:, :, 20:], backend="npu"))
 
 
 def test_more_heads_than_one_launch_takes(chip):
@@ -103,14 +104,14 @@ def test_more_batch_rows_than_a_310p_takes(monkeypatch):
 def test_a_refusal_names_the_limit(monkeypatch, name, case, limit):
     simulated_ascend.install(monkeypatch, name)
     with pytest.raises(BackendError, match=limit):
-        dense.attention(*Case(**case).arguments(CPU)[:3], backend="npu")
+        functions.attention(*Case(**case).arguments(CPU)[:3], backend="npu")
 
 
 def test_auto_takes_the_operator_for_calls_that_it_accepts(monkeypatch):
     simulated_ascend.install(monkeypatch, "310P")
     x = torch.empty(1, 8, 4096, 64, dtype=torch.float16)
-    assert auto.choose(dense.make_call(x, x, x)) is NPU
-    assert auto.choose(dense.make_call(x, x, x, causal=True)).name == "pytorch"
+    assert auto.choose(functions.make_call(x, x, x)) is NPU
+    assert auto.choose(functions.make_call(x, x, x, causal=True)).name == "pytorch"
 
 
 @pytest.mark.parametrize("far_tiles", ["drop", "summarize"])

@@ -4,8 +4,8 @@ import torch
 import reference
 from attention_backends.backends.contract import Call
 from attention_backends.backends.sliding_tile.geometry import TokenLayout
-from attention_backends.backends.sliding_tile.query_sample import sample_positions
-from attention_backends.backends.sliding_tile.sampled_error import sampled_error
+from attention_backends.backends.sparse.query_sample import sample_positions
+from attention_backends.backends.sparse.sampled_error import sampled_error
 
 LAYOUT = TokenLayout((5, 7, 9), before=40, after=30)
 

@@ -9,12 +9,12 @@ import torch
 
 import dense_cases
 import reference
-from attention_backends.backends import dense, triton_flash
 from attention_backends.backends.contract import BackendError
+from attention_backends.backends.dense import functions, triton_backends
+from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.backends.kernels import launch as launching
 from attention_backends.backends.kernels import support
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER
-from attention_backends.backends.table import BACKENDS
 from dense_cases import Case
 
 GPU = torch.device("cuda", 0)  # only named, never used
@@ -92,7 +92,7 @@ def card_that_fits(device, monkeypatch):
     """Gives a card on which only some launch settings fit, and returns the list of those that get tried."""
     triton = pytest.importorskip("triton")
     dense_cases.check(Case(), OURS, device, may_decline=set())  # the trial launch, which is remembered
-    attend_with, tried = triton_flash.attend_with, []
+    attend_with, tried = triton_backends.attend_with, []
 
     def limit_to(fitting):
         def attend_if_it_fits(call, sequences, launch):
@@ -101,7 +101,7 @@ def card_that_fits(device, monkeypatch):
                 raise triton.OutOfResources(65_544, 65_536, "shared memory")
             return attend_with(call, sequences, launch)
 
-        monkeypatch.setattr(triton_flash, "attend_with", attend_if_it_fits)
+        monkeypatch.setattr(triton_backends, "attend_with", attend_if_it_fits)
         return tried
 
     return limit_to
@@ -119,7 +119,7 @@ def test_smaller_blocks_follow_those_that_do_not_fit_and_are_remembered(device, 
 def test_a_card_on_which_nothing_fits_is_told_so(device, card_that_fits):
     card_that_fits(())
     with pytest.raises(BackendError, match=r"more shared memory.*Use the auto backend"):
-        dense.attention(*Case().arguments(device)[:3], backend=OURS)
+        functions.attention(*Case().arguments(device)[:3], backend=OURS)
 
 
 BLOCKS = dict.fromkeys(
@@ -133,7 +133,7 @@ def test_every_architectures_blocks(device, launch, dim):
     triton = pytest.importorskip("triton")
     q, k, v, options = Case(queries=300, keys=333, dim=dim, dtype=torch.bfloat16, mask_axes="b11k").arguments(device)
     try:
-        got = triton_flash.attend_with(dense.make_call(q, k, v, **options), None, launch)
+        got = triton_backends.attend_with(functions.make_call(q, k, v, **options), None, launch)
     except triton.OutOfResources:
         pytest.skip("does not fit this card")
     dense_cases.assert_close(got, reference.attention(q, k, v, **options), q.dtype)

@@ -17,7 +17,7 @@ from ..contract import Call
 from ..kernels.launch import COMPILE_OPTIONS, head_constants, kernel_ready, on_device, unit_strides
 from ..kernels.launch_settings import architecture_of
 from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
-from .query_sample import SAMPLED_QUERIES
+from ..sparse.query_sample import SAMPLED_QUERIES
 
 KERNEL_GROUPS = 16  # summaries of one block: enough for tiles of 1,024 tokens
 
@@ -73,7 +73,7 @@ def _offsets(q: Tensor, k: Tensor, keys: Blocks) -> Tensor:
 
 
 def in_triton(q: Tensor, k: Tensor, v: Tensor, keys: Blocks) -> BlockSoftmax:
-    from ..kernels.block_softmax import attend_each_block
+    from ..kernels.softmax_by_block import attend_each_block
 
     (heads, queries, dim), (blocks, width) = q.shape, keys.bias.shape
     call = kernel_ready(Call(q[None].contiguous(), k[None], v[None], 1.0))

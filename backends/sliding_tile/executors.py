@@ -10,8 +10,9 @@ from torch import Tensor
 from ..contract import Call
 from ..kernels.launch_settings import architecture_of, target_of
 from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
-from . import boxes, plan, strip_executor, strips, torch_executor, torch_kernels, triton_executor
-from .ambient import own_dtypes_and_devices
+from ..sparse import torch_kernels
+from ..torch_modes import own_dtypes_and_devices
+from . import boxes, plan, strip_executor, strips, torch_executor, triton_executor
 from .call import SparseCall
 from .geometry import DENSE_WINDOW, Tiling, TokenLayout
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..checks import make_call
 from ..contract import BackendError, Call
-from ..dense import make_call
+from ..torch_modes import own_dtypes_and_devices
 from . import executors
-from .ambient import own_dtypes_and_devices
 from .call import SparseCall
 from .geometry import PUBLISHED_TILE, Thw, TokenLayout, tiling_of
 from .selection import check_density, select_windows

@@ -13,7 +13,7 @@ from torch.nn.functional import embedding_bag
 
 from ..contract import Call
 from ..kernels.launch import kernel_ready
-from . import torch_kernels
+from ..sparse import torch_kernels
 from .call import SparseCall
 from .geometry import TokenLayout
 from .key_bias import HIDDEN, key_bias

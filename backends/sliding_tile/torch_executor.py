@@ -9,11 +9,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..sparse.torch_kernels import attend_boxes
 from .boxes import BoxBatch, box_batches
 from .call import SparseCall
 from .geometry import Thw, Tiling
 from .key_bias import key_bias
-from .torch_kernels import attend_boxes
 
 HEADS_BYTES = 96 << 20  # of one tensor, for the heads that are worked on together
 GATHER_BYTES = 512 << 20  # of gathered keys and values; less would not fill a large GPU

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..contract import Call
+from ..sparse.query_sample import sample_positions, upload
 from .block_softmax import Blocks, BlockSoftmax, fastest_method, in_pytorch
 from .geometry import SUMMARY_TOKENS, Tiling, axis_visibility
 from .key_bias import key_bias
-from .query_sample import sample_positions, upload
 
 HEADS_BYTES = 256 * 2**20  # for the heads that are scored together
 VISIBILITY_BYTES = 48 * 2**20  # for the table of the queries that are scored together

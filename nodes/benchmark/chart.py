@@ -5,7 +5,7 @@ import textwrap
 import torch
 from torch import Tensor
 
-from .table import Table
+from .results import Table
 
 WIDTH, MARGIN, ROW_HEIGHT = 1200, 40, 48
 BARS_LEFT, BARS_RIGHT, COLUMN_WIDTH = 220, 640, 130

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...backends.checks import make_call
 from ...backends.chunks import score_count
 from ...backends.contract import Call
-from ...backends.dense import make_call
-from ...backends.sliding_tile.query_sample import sample_positions
+from ...backends.sparse.query_sample import sample_positions
 from .shape import AttentionShape
 
 TIMING_SECONDS = 1.0  # for each backend; a slower one is timed once

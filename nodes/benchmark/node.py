@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends import auto, neuron_bmm
 from ...backends.contract import Call
+from ...backends.dense import auto, neuron_bmm
+from ...backends.dense.table import BACKENDS
 from ...backends.sliding_tile import executors
 from ...backends.sliding_tile.call import SparseCall
 from ...backends.sliding_tile.geometry import Tiling, TokenLayout
 from ...backends.sliding_tile.selection import select_windows
-from ...backends.table import BACKENDS
 from .. import host
-from ..settings import Settings
+from ..sliding_tile.tile_settings import Settings
 from .chart import draw_chart
 from .measure import leading_part, made_up_call, measure
+from .results import Kind, Table
 from .shape import AttentionShape, attention_shape
-from .table import Kind, Table
 
 TABLE_EVENT = "attention_backends.benchmark"
 WORKING_COPIES = 8  # of q: the inputs, the output, and room for a backend's own buffers

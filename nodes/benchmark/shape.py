@@ -8,7 +8,7 @@ import torch
 
 from ...backends.refusals import dtype_name
 from ...backends.sliding_tile.geometry import Thw
-from ..families import UnknownLayout, recognise
+from ..routing.families import UnknownLayout, recognise
 
 # What ComfyUI's models call these numbers.
 _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tiny_models
-from attention_backends.backends.table import BACKENDS
+from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.nodes.benchmark import node
 from attention_backends.nodes.benchmark.measure import Measurement
 from attention_backends.nodes.benchmark.shape import AttentionShape, attention_shape

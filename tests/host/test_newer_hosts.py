@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from attention_backends.nodes import hook, sparse_route
+from attention_backends.nodes.routing import hook, sparse_route
 from patching import Spy, assert_same, build, patch, sliding, twin, with_override
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tiny_models
-from attention_backends.nodes import sparse_route
+from attention_backends.nodes.routing import sparse_route
 from patching import (
     Spy,
     assert_differs,

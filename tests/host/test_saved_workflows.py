@@ -2,7 +2,7 @@
 
 import pytest
 
-from attention_backends.backends.table import BACKENDS
+from attention_backends.backends.dense.table import BACKENDS
 from saved_workflows import RELEASES, add_saved_strategy, nodes_of, saved
 
 

@@ -11,8 +11,8 @@ import torch
 import reference
 from attention_backends import NODE_CLASS_MAPPINGS
 from attention_backends.backends.sliding_tile.windows import parse_windows
-from attention_backends.nodes import sparse_route
-from attention_backends.nodes.strategy import FOLDER
+from attention_backends.nodes.routing import sparse_route
+from attention_backends.nodes.sliding_tile.strategy_loader import FOLDER
 from patching import assert_differs, assert_same, build, head_windows, patch, sliding, twin, with_override
 
 

@@ -11,7 +11,7 @@ from torch_npu.op_plugin.meta import _meta_registrations
 
 import dense_cases
 import simulated_ascend
-from attention_backends.backends import npu
+from attention_backends.backends.dense import npu
 from dense_cases import CASES, VARLEN_CASES
 
 CPU = torch.device("cpu")

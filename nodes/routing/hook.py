@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import host
+from .. import host
+from ..report import Report
 from .dense_route import DenseRoute
 from .host_call import Attention, HostCall
-from .report import Report
 from .sparse_route import SparsePass
 
 SLOT = "optimized_attention_override"

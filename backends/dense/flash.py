@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from . import chunks, flash_kernels
-from .contract import Backend, Call, Sequences
-from .flash_kernels import Kernel, Variant
-from .masks import hidden_and_soft
-from .refusals import not_inference_in
+from .. import chunks
+from ..contract import Backend, Call, Sequences
+from ..masks import hidden_and_soft
+from ..refusals import not_inference_in
+from . import installed_kernels
+from .installed_kernels import Kernel, Variant
 
 MAX_HEAD_SIZE = 256
 _REMEDY = (
@@ -28,19 +29,19 @@ def _variant(call: Call, varlen: bool = False) -> Variant:
 
 
 def _kernel(call: Call, varlen: bool = False) -> Kernel:
-    kernel = flash_kernels.first_working(_variant(call, varlen))
+    kernel = installed_kernels.first_working(_variant(call, varlen))
     assert kernel is not None, "`declines` comes first"
     return kernel
 
 
 def _unavailable(device: torch.device) -> str | None:
-    if flash_kernels.gpu_of(device) is None:
+    if installed_kernels.gpu_of(device) is None:
         return f"flash needs an NVIDIA or AMD GPU, but the device is {device.type}. Use the auto backend."
     # The likeliest variant first: FlashAttention 4 spends seconds on compiling each.
     variants = (Variant(device, torch.bfloat16, 128), Variant(device, torch.float16, 64))
-    if any(flash_kernels.first_working(variant) for variant in variants):
+    if any(installed_kernels.first_working(variant) for variant in variants):
         return None
-    return f"flash needs a FlashAttention that runs on this GPU, but {flash_kernels.status(variants[0])}. {_REMEDY}"
+    return f"flash needs a FlashAttention that runs on this GPU, but {installed_kernels.status(variants[0])}. {_REMEDY}"
 
 
 def _lacking(call: Call) -> str | None:
@@ -68,8 +69,8 @@ def _declines(call: Call) -> str | None:
         return reason
     if lack := _lacking(call):
         return f"flash {lack}. Use the auto backend."
-    if flash_kernels.first_working(variant := _variant(call)) is None:
-        return f"flash needs a kernel for this call, but {flash_kernels.status(variant)}. {_REMEDY}"
+    if installed_kernels.first_working(variant := _variant(call)) is None:
+        return f"flash needs a kernel for this call, but {installed_kernels.status(variant)}. {_REMEDY}"
     return None
 
 
@@ -135,27 +136,27 @@ def _attend_varlen(call: Call, sequences: Sequences) -> Tensor:
         len(totals_q) <= chunks.MAX_LAUNCH_BATCH
         and (not call.causal or torch.equal(totals_q, totals_k))
         and bool((totals_q.diff() > 0).all() & (totals_k.diff() > 0).all())
-        and flash_kernels.first_working(_variant(call, varlen=True)) is not None
+        and installed_kernels.first_working(_variant(call, varlen=True)) is not None
     )
     return _launch(call, sequences) if in_one_launch else chunks.by_sequence(call, sequences, _attend)
 
 
 def _describe(call: Call) -> str:
-    return flash_kernels.status(_variant(call))
+    return installed_kernels.status(_variant(call))
 
 
 def _trials_to_beat_sdpa(call: Call) -> Iterator[Kernel | str]:
     """FlashAttention 4 and 3 pass cuDNN on long sequences of wide heads, on the data-centre GPUs they are made for."""
-    gpu = flash_kernels.gpu_of(call.q.device)
+    gpu = installed_kernels.gpu_of(call.q.device)
     if gpu is None or gpu.rocm or not 9 <= gpu.capability[0] <= 11:
         return
     if call.q.shape[3] != 128 or min(call.q.shape[2], call.k.shape[2]) < 4096:
         return
     if call.q.dtype not in (torch.float16, torch.bfloat16):
         return
-    for newer in (flash_kernels.FA4, flash_kernels.FA3):
-        if newer.supports(gpu) and flash_kernels.is_installed(newer):
-            yield flash_kernels.checked(newer, _variant(call))
+    for newer in (installed_kernels.FA4, installed_kernels.FA3):
+        if newer.supports(gpu) and installed_kernels.is_installed(newer):
+            yield installed_kernels.checked(newer, _variant(call))
 
 
 def beats_sdpa(call: Call) -> bool:
@@ -173,7 +174,7 @@ def attend_packed(call: Call, qkv: Tensor) -> Tensor:
     packed = _kernel(call).packed if plain and len(qkv) <= chunks.MAX_LAUNCH_BATCH else None
     if packed is None:
         return _attend(call)
-    return flash_kernels.output_of(packed(qkv, softmax_scale=call.scale, causal=call.causal)).transpose(1, 2)
+    return installed_kernels.output_of(packed(qkv, softmax_scale=call.scale, causal=call.causal)).transpose(1, 2)
 
 
 FLASH = Backend("flash", _unavailable, _declines, _attend, _describe, _attend_varlen)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .contract import Backend, Call, Sequences
-from .kernels.launch import (
+from ..contract import Backend, Call, Sequences
+from ..kernels.launch import (
     COMPILE_OPTIONS,
     LOG2_E,
     head_constants,
@@ -16,12 +16,12 @@ from .kernels.launch import (
     run_first_that_fits,
     unit_strides,
 )
-from .kernels.launch_settings import Launch, architecture_of, target_of
-from .kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
-from .sliding_tile import executors
-from .sliding_tile.ambient import own_dtypes_and_devices
-from .sliding_tile.call import SparseCall
-from .sliding_tile.geometry import DENSE_WINDOW, TokenLayout, tiling_of
+from ..kernels.launch_settings import Launch, architecture_of, target_of
+from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
+from ..sliding_tile import executors
+from ..sliding_tile.call import SparseCall
+from ..sliding_tile.geometry import DENSE_WINDOW, TokenLayout, tiling_of
+from ..torch_modes import own_dtypes_and_devices
 
 HOPPER_MIN_TOKENS = 4096  # with fewer tokens, or fewer scores, packing costs more than the Hopper kernel gains
 HOPPER_MIN_SCORES = 2**30
@@ -40,7 +40,7 @@ def _mask_arguments(call: Call) -> dict[str, Any]:
 
 
 def attend_with(call: Call, sequences: Sequences | None, launch: Launch) -> Tensor:
-    from .kernels.flash import attend_dense
+    from ..kernels.dense_attention import attend_dense
 
     call = kernel_ready(call)
     q, k, v, out = call.q, call.k, call.v, call.new_output()

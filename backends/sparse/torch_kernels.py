@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.functional import pad
 
-from .. import npu
 from ..contract import Call
-from ..pytorch import PYTORCH, within_int32
+from ..dense import npu
+from ..dense.pytorch import PYTORCH, within_int32
 
 
 def _parameters(q: Tensor) -> "cuda.SDPAParams":

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ..backends.sliding_tile.geometry import Thw, Tiling
-from ..backends.sliding_tile.windows import format_windows
-from .report import counted
-from .settings import Settings
+from ...backends.sliding_tile.geometry import Thw, Tiling
+from ...backends.sliding_tile.windows import format_windows
+from ..report import counted
+from .tile_settings import Settings
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..backends.sliding_tile.geometry import PUBLISHED_TILE, Thw
-from ..backends.sliding_tile.selection import check_density
-from ..backends.sliding_tile.strategy import Strategy
-from ..backends.sliding_tile.tile_fit import fit_tile
-from ..backends.sliding_tile.windows import WindowSpec, parse_layers, parse_tile, parse_windows
-from .families import VideoModel
-from .strategy import STRATEGY_TYPE
+from ...backends.sliding_tile.geometry import PUBLISHED_TILE, Thw
+from ...backends.sliding_tile.selection import check_density
+from ...backends.sliding_tile.strategy import Strategy
+from ...backends.sliding_tile.tile_fit import fit_tile
+from ...backends.sliding_tile.windows import WindowSpec, parse_layers, parse_tile, parse_windows
+from ..routing.families import VideoModel
+from .strategy_loader import STRATEGY_TYPE
 
 SETTINGS_TYPE = "SLIDING_TILE_SETTINGS"
 MAX_TEXT_LENGTH = 65536

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from ..backends.sliding_tile.geometry import Thw, TokenLayout
+from ...backends.sliding_tile.geometry import Thw, TokenLayout
 
 Conds = Mapping[str, Any]  # the keywords of one model call
 

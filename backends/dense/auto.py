@@ -2,15 +2,15 @@
 
 import torch
 
-from . import flash, triton_flash
-from .contract import Backend, Call
-from .kernels.launch_settings import architecture_of
+from ..contract import Backend, Call
+from ..kernels.launch_settings import architecture_of
+from . import flash, triton_backends
 from .npu import NPU
 from .pytorch import PYTORCH, goes_in_chunks, is_small
 
 
 def _triton() -> Backend:
-    return triton_flash.TRITON_AMD if torch.version.hip else triton_flash.TRITON_NVIDIA
+    return triton_backends.TRITON_AMD if torch.version.hip else triton_backends.TRITON_NVIDIA
 
 
 def _fused_backends(device: torch.device) -> tuple[Backend, ...]:
@@ -31,7 +31,7 @@ def choose(call: Call) -> Backend:
     """A backend that takes `call`, or else pytorch, which declines only mixed dtypes."""
     if is_small(call):
         return PYTORCH
-    if triton_flash.beats_sdpa(call):
+    if triton_backends.beats_sdpa(call):
         return _triton()
     if flash.beats_sdpa(call) and flash.FLASH.declines(call) is None:
         return flash.FLASH

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, window_starts
-from ..backends.sliding_tile.windows import (
+from ...backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, window_starts
+from ...backends.sliding_tile.windows import (
     MAX_HEADS,
     WindowSpec,
     format_windows,
@@ -11,8 +11,8 @@ from ..backends.sliding_tile.windows import (
     parse_tile,
     parse_windows,
 )
-from . import host
-from .settings import Settings
+from .. import host
+from .tile_settings import Settings
 
 ROUTE = "/attention_backends/preview"
 EXAMPLE_GRID: Thw = (21, 45, 80)  # Wan at 720p and 81 frames, drawn until a run has shown the real grid

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.contract import Call
-from ..backends.dense import make_call
+from ...backends.checks import make_call
+from ...backends.contract import Call
 
 Attention = Callable[..., Tensor]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..backends import auto
-from ..backends.contract import Backend, BackendError, Call
-from ..backends.pytorch import PYTORCH, is_small
+from ...backends.contract import Backend, BackendError, Call
+from ...backends.dense import auto
+from ...backends.dense.pytorch import PYTORCH, is_small
 from .host_call import HostCall
 
 Geometry = tuple[torch.Size, tuple[int, ...]]  # shape and strides

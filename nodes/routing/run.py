@@ -10,16 +10,16 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ..backends.contract import Backend
-from ..backends.sliding_tile import executors
-from . import host
+from ...backends.contract import Backend
+from ...backends.sliding_tile import executors
+from .. import host
+from ..report import Report, counted
+from ..schedule import Schedule
+from ..sliding_tile.tile_settings import Settings
 from .dense_route import DenseRoute
 from .families import Conds, UnknownLayout, recognise
 from .hook import Router, override_name
 from .host_call import Attention
-from .report import Report, counted
-from .schedule import Schedule
-from .settings import Settings
 from .sparse_route import NOT_VIDEO, OUTSIDE_SCHEDULE, SparsePass, SparseRun
 
 WRAPPER_KEY = "attention_backends"

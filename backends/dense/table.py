@@ -1,11 +1,11 @@
 """Every dense backend. The node's dropdown and the conformance tests follow from this table."""
 
-from .contract import Backend
+from ..contract import Backend
 from .flash import FLASH
 from .neuron_bmm import NEURON_BMM
 from .npu import NPU
 from .pytorch import PYTORCH
-from .triton_flash import TRITON_AMD, TRITON_NVIDIA
+from .triton_backends import TRITON_AMD, TRITON_NVIDIA
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend for backend in (FLASH, TRITON_AMD, TRITON_NVIDIA, NPU, NEURON_BMM, PYTORCH)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..contract import Call
-from ..pytorch import PYTORCH
-from .geometry import TokenLayout
+from ..dense.pytorch import PYTORCH
+from ..sliding_tile.geometry import TokenLayout
 from .query_sample import sample_positions, upload
 
 

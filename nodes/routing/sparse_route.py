@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.contract import BackendError, Call
-from ..backends.sliding_tile import executors
-from ..backends.sliding_tile.ambient import own_dtypes_and_devices
-from ..backends.sliding_tile.call import SparseCall
-from ..backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, tiling_of
-from ..backends.sliding_tile.sampled_error import sampled_error
-from ..backends.sliding_tile.selection import select_windows
-from .cadence import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
+from ...backends.contract import BackendError, Call
+from ...backends.sliding_tile import executors
+from ...backends.sliding_tile.call import SparseCall
+from ...backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, tiling_of
+from ...backends.sliding_tile.selection import select_windows
+from ...backends.sparse.sampled_error import sampled_error
+from ...backends.torch_modes import own_dtypes_and_devices
+from ..cadence import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
+from ..report import Report
+from ..schedule import Schedule
+from ..sliding_tile.tile_record import LayerWindows, SparseRecord
+from ..sliding_tile.tile_settings import Settings
 from .families import VideoModel, VideoSequence
 from .host_call import HostCall
-from .report import Report
-from .schedule import Schedule
-from .settings import Settings
-from .sparse_record import LayerWindows, SparseRecord
 
 NOT_VIDEO = "not video self-attention"
 OUTSIDE_SCHEDULE = "outside start_percent to end_percent"

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .contract import Call, Sequences
+from ..contract import Call, Sequences
+from ..refusals import dtype_name, one_line
 from .pytorch import PYTORCH
-from .refusals import dtype_name, one_line
 
 _BROKEN, _MISSING = "installed but broken", "not installed"
 

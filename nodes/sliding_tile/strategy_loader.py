@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..backends.sliding_tile.strategy import Strategy, load_strategy
+from ...backends.sliding_tile.strategy import Strategy, load_strategy
 
 STRATEGY_TYPE = "SLIDING_TILE_STRATEGY"
 FOLDER = "attention_strategies"

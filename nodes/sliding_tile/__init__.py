@@ -1,0 +1,1 @@
+"""The nodes and report rows of sliding tiles."""
