@@ -25,13 +25,13 @@ import checkout
 checkout.load_pack()
 
 from attention_backends.backends.checks import make_call
-from attention_backends.backends.sliding_tile.call import SparseCall
-from attention_backends.backends.sliding_tile.geometry import Thw, Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import Thw, Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.library import choose_windows, video_attention
+from attention_backends.backends.sliding_tile.tile_call import TileCall
 from attention_backends.backends.sliding_tile.triton_executor import attend_portable
 from attention_backends.backends.sparse.sampled_error import sampled_error
 
-LAYOUT = TokenLayout(GRID_THW)
+LAYOUT = TokenSequence(GRID_THW)
 FIXED_TILE = (4, 4, 4)
 MAIN_WINDOW = (3, 3, 3)
 FIXED_WINDOWS = [(1, 3, 3), MAIN_WINDOW, (3, 3, 5), (3, 5, 5)]
@@ -54,18 +54,18 @@ class Comparison:
         squared = (output - self.dense).square().sum((2, 3)) / self.dense.square().sum((2, 3))
         return squared.mean().sqrt().item()
 
-    def choose(self, density: float, far_tiles: str, tile: str | Thw = "auto") -> SparseCall:
+    def choose(self, density: float, far_tiles: str, tile: str | Thw = "auto") -> TileCall:
         tile, windows = choose_windows(
             self.q, self.k, self.v, GRID_THW, tile=tile, density=density, far_tiles=far_tiles
         )
         call = make_call(self.q, self.k, self.v)
-        return SparseCall(call, Tiling(LAYOUT, tile), tuple(windows), far_tiles == "summarize")
+        return TileCall(call, Tiling(LAYOUT, tile), tuple(windows), far_tiles == "summarize")
 
-    def attend(self, sparse: SparseCall) -> Tensor:
+    def attend(self, sparse: TileCall) -> Tensor:
         tile, far_tiles = sparse.tiling.tile_thw, "summarize" if sparse.summarize else "drop"
         return video_attention(self.q, self.k, self.v, GRID_THW, sparse.windows, tile=tile, far_tiles=far_tiles)
 
-    def report(self, method: str, sparse: SparseCall, output: Tensor) -> float:
+    def report(self, method: str, sparse: TileCall, output: Tensor) -> float:
         error = self.error(output)
         density = sum(map(sparse.tiling.density, sparse.windows)) / len(sparse.windows)
         sampled = sampled_error(sparse.dense, LAYOUT, output)
@@ -75,7 +75,7 @@ class Comparison:
 
     def fixed(self, window: Thw) -> float:
         call = make_call(self.q, self.k, self.v)
-        sparse = SparseCall(call, Tiling(LAYOUT, FIXED_TILE), (window,) * self.q.shape[1], summarize=False)
+        sparse = TileCall(call, Tiling(LAYOUT, FIXED_TILE), (window,) * self.q.shape[1], summarize=False)
         return self.report(f"window {','.join(map(str, window))}, drop", sparse, self.attend(sparse))
 
     def auto(self, density: float, far_tiles: str, tile: str | Thw = "auto") -> float:
@@ -86,7 +86,7 @@ class Comparison:
         """Straight to the portable kernel: the library uses 8 bits only on cards where they are faster."""
         chosen = self.choose(density, "summarize")
         call = make_call(self.q.half(), self.k.half(), self.v.half())
-        output = attend_portable(SparseCall(call, chosen.tiling, chosen.windows, summarize=True, qk_8bit=True))
+        output = attend_portable(TileCall(call, chosen.tiling, chosen.windows, summarize=True, qk_8bit=True))
         return self.report("auto, summarize, qk_8bit", chosen, output)
 
     def sol_attn(self, density: float) -> float:

@@ -24,9 +24,9 @@ from attention_backends.backends import video_attention
 from attention_backends.backends.checks import make_call
 from attention_backends.backends.sliding_tile import executors, window_errors
 from attention_backends.backends.sliding_tile.block_softmax import in_pytorch
-from attention_backends.backends.sliding_tile.call import SparseCall
-from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, PUBLISHED_TILE, Thw, Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, PUBLISHED_TILE, Thw, Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.selection import select_windows
+from attention_backends.backends.sliding_tile.tile_call import TileCall
 from attention_backends.backends.sliding_tile.tile_fit import fit_tile
 from attention_backends.backends.sparse import torch_kernels
 from attention_backends.backends.sparse.sampled_error import sampled_error
@@ -51,22 +51,22 @@ OURS = "ours"
 WAN_480P, WAN_720P = (21, 30, 52), (21, 45, 80)
 
 
-def sparse_call(grid: Thw, heads: int, windows: Sequence[Thw] = (WINDOW,), text: int = 0) -> SparseCall:
-    layout = TokenLayout(grid, before=text)
+def sparse_call(grid: Thw, heads: int, windows: Sequence[Thw] = (WINDOW,), text: int = 0) -> TileCall:
+    layout = TokenSequence(grid, before=text)
     call = make_call(*harness.random_qkv(layout.tokens, heads))
     each_head = tuple(itertools.islice(itertools.cycle(windows), heads))
-    return SparseCall(call, Tiling(layout, PUBLISHED_TILE), each_head, summarize=False)
+    return TileCall(call, Tiling(layout, PUBLISHED_TILE), each_head, summarize=False)
 
 
-def visible_share(sparse: SparseCall) -> float:
+def visible_share(sparse: TileCall) -> float:
     """Of all query-key pairs, those of global tokens included."""
-    layout = sparse.tiling.layout
+    layout = sparse.tiling.sequence
     hidden = 1 - sum(map(sparse.tiling.density, sparse.windows)) / len(sparse.windows)
     return 1 - hidden * (layout.video_tokens / layout.tokens) ** 2
 
 
-def through_the_library(sparse: SparseCall) -> Tensor:
-    call, layout = sparse.dense, sparse.tiling.layout
+def through_the_library(sparse: TileCall) -> Tensor:
+    call, layout = sparse.dense, sparse.tiling.sequence
     return video_attention(
         call.q, call.k, call.v, layout.grid_thw, sparse.windows,
         before=layout.before, tile=sparse.tiling.tile_thw, far_tiles="summarize" if sparse.summarize else "drop",
@@ -77,7 +77,7 @@ def plain_executor() -> executors.Executor:
     return executors.PLAIN_STRIPS if ON_GPU and not torch.version.hip else executors.PLAIN
 
 
-def without_flash(sparse: SparseCall) -> Tensor:
+def without_flash(sparse: TileCall) -> Tensor:
     """As with PyTorch for Windows."""
     with patch.object(torch_kernels, "has_flash_kernel", lambda q: False):
         return plain_executor().attend(sparse)
@@ -95,20 +95,18 @@ class Race:
     calls: dict[str, int] = field(default_factory=dict)  # attention calls in one run of a contender; 1 if absent
 
     @staticmethod
-    def against_dense(title: str, sparse: SparseCall, with_flash: bool = False) -> "Race":
+    def against_dense(title: str, sparse: TileCall, with_flash: bool = False) -> "Race":
         call = sparse.dense
-        grid = "x".join(map(str, sparse.tiling.layout.grid_thw))
+        grid = "x".join(map(str, sparse.tiling.sequence.grid_thw))
         title = f"{grid}, {call.q.shape[1]} heads, {title}; {visible_share(sparse):.3f} of the pairs"
         return Race(title, call.q, peers.dense_peers(call.q, call.k, call.v, with_flash))
 
-    def enter(
-        self, name: str, sparse: SparseCall, attend: Callable[[SparseCall], Tensor] = through_the_library
-    ) -> None:
+    def enter(self, name: str, sparse: TileCall, attend: Callable[[TileCall], Tensor] = through_the_library) -> None:
         call, tiling = sparse.dense, sparse.tiling
-        rows, heads = harness.checked_rows(tiling.layout.tokens), slice(0, len(MIXED_WINDOWS))
+        rows, heads = harness.checked_rows(tiling.sequence.tokens), slice(0, len(MIXED_WINDOWS))
         want = reference.sliding_tiles(
-            call.q[:, heads], call.k[:, heads], call.v[:, heads], tiling.layout.grid_thw, tiling.tile_thw,
-            sparse.windows[heads], tiling.layout.before, summarize=sparse.summarize, rows=rows,
+            call.q[:, heads], call.k[:, heads], call.v[:, heads], tiling.sequence.grid_thw, tiling.tile_thw,
+            sparse.windows[heads], tiling.sequence.before, summarize=sparse.summarize, rows=rows,
         )  # fmt: skip
         tolerance = INT8_TOLERANCE if sparse.qk_8bit else None
         self.errors[name] = harness.check(name, attend(sparse)[:, heads, rows], want, tolerance)
@@ -172,17 +170,17 @@ def against_the_host() -> Race:
 
 def defaults() -> Race:
     """What the nodes do by default, averaged over a run: they choose windows and sample the error at intervals."""
-    call, tiling = make_call(*harness.local_qkv(WAN_720P, 40)), Tiling(TokenLayout(WAN_720P), fit_tile(WAN_720P))
-    sparse = SparseCall(call, tiling, select_windows(call, tiling, 0.25, summarize=True), summarize=True)
+    call, tiling = make_call(*harness.local_qkv(WAN_720P, 40)), Tiling(TokenSequence(WAN_720P), fit_tile(WAN_720P))
+    sparse = TileCall(call, tiling, select_windows(call, tiling, 0.25, summarize=True), summarize=True)
     steps = STEPS_PER_SELECTION * STEPS_PER_ERROR_SAMPLE
 
-    def whole_run(attend: Callable[[SparseCall], Tensor]) -> None:
+    def whole_run(attend: Callable[[TileCall], Tensor]) -> None:
         for step in range(steps):
             if step % STEPS_PER_SELECTION == 0:
                 windows = select_windows(call, tiling, 0.25, summarize=True, seed=step)
             output = attend(replace(sparse, windows=windows))
             if step % STEPS_PER_ERROR_SAMPLE == 0:
-                sampled_error(call, tiling.layout, output, step)
+                sampled_error(call, tiling.sequence, output, step)
             del output
 
     def without_triton() -> None:

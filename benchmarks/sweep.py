@@ -18,8 +18,8 @@ from attention_backends.backends.contract import Call
 from attention_backends.backends.dense.triton_backends import attend_with
 from attention_backends.backends.kernels.launch_settings import Launch, architecture_of, target_of
 from attention_backends.backends.kernels.support import failure_of_check
-from attention_backends.backends.sliding_tile.call import SparseCall
-from attention_backends.backends.sliding_tile.geometry import PUBLISHED_TILE, Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import PUBLISHED_TILE, Tiling, TokenSequence
+from attention_backends.backends.sliding_tile.tile_call import TileCall
 from attention_backends.backends.sliding_tile.triton_executor import attend_portable_with
 
 GRID, WINDOW, HEADS = (18, 32, 40), (3, 3, 3), 8
@@ -56,13 +56,13 @@ def climb(best: Launch, attend: Callable[[Launch], Tensor], want: Tensor, choice
 
 def sweep(kernel: str, dim: int) -> tuple[Launch, float]:
     print(f"{kernel}, heads of {dim}")
-    architecture, layout = architecture_of(harness.DEVICE), TokenLayout(GRID)
+    architecture, layout = architecture_of(harness.DEVICE), TokenSequence(GRID)
     q, k, v = harness.random_qkv(layout.tokens, HEADS, dim)
     call, rows = Call(q, k, v, dim**-0.5), harness.checked_rows(layout.tokens)
     if kernel == "dense_launches":
         want = reference.attention(q[:, :, rows], k, v)
         return climb(architecture.dense_launches_for(dim)[0], partial(attend_with, call, None), want, SIZES)
-    sparse = SparseCall(call, Tiling(layout, PUBLISHED_TILE), (WINDOW,) * HEADS, False, kernel == "int8_launches")
+    sparse = TileCall(call, Tiling(layout, PUBLISHED_TILE), (WINDOW,) * HEADS, False, kernel == "int8_launches")
     want = reference.sliding_tiles(q, k, v, GRID, PUBLISHED_TILE, sparse.windows, rows=rows)
     has_descriptors = not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
     choices = SIZES | {"fixed_peak": (False, True), "descriptors": (False, has_descriptors)}

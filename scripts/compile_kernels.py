@@ -28,8 +28,8 @@ from attention_backends.backends.contract import Call  # noqa: E402
 from attention_backends.backends.dense import triton_backends  # noqa: E402
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, architecture_for  # noqa: E402
 from attention_backends.backends.sliding_tile import block_softmax, triton_executor  # noqa: E402
-from attention_backends.backends.sliding_tile.call import SparseCall  # noqa: E402
-from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout  # noqa: E402
+from attention_backends.backends.sliding_tile.geometry import Tiling, TokenSequence  # noqa: E402
+from attention_backends.backends.sliding_tile.tile_call import TileCall  # noqa: E402
 
 MATRIX_INSTRUCTION = re.compile(r"v_mfma|v_wmma|mma\.sync|wgmma|tcgen05\.mma")
 TARGETS = [target for architecture in ARCHITECTURES for target in architecture.targets]
@@ -59,7 +59,7 @@ def variants(target: str, dim: int, dtype: torch.dtype) -> Iterator[tuple[str, C
     architecture = architecture_for(target)
     x = torch.zeros(1, 1, 256, dim, dtype=dtype)
     call = Call(x, x, x, 1.0)
-    sparse = SparseCall(call, Tiling(TokenLayout((4, 8, 8)), (2, 8, 8)), ((1, 1, 1),), summarize=True)
+    sparse = TileCall(call, Tiling(TokenSequence((4, 8, 8)), (2, 8, 8)), ((1, 1, 1),), summarize=True)
 
     def dense(call: Call) -> None:
         triton_backends.attend_with(call, None, architecture.dense_launches_for(dim, call.has_query_mask)[0])

@@ -18,10 +18,10 @@ compiled, counts = compile_instead_of_launching("gfx1100"), []
 launch = architecture_for("gfx1100").launches_for(64)[0]
 grids, windows = [(4, 32, 32), (5, 26, 32), (1, 50, 100)], [(3, 3, 3), (1, 1, 99)]
 for grid, text, window, summarize, heads in itertools.product(grids, [0, 20, 77], windows, [False, True], [1, 3]):
-    layout = TokenLayout(grid, before=text)
-    x = torch.zeros(2, layout.tokens, heads, 64, dtype=torch.float16).transpose(1, 2)
-    call = Call(x, x, x, 0.1, x.new_zeros(2, 1, 1, layout.tokens) if text == 77 else None)
-    sparse = SparseCall(call, Tiling(layout, (6, 8, 8)), (window,) * heads, summarize)
+    sequence = TokenSequence(grid, before=text)
+    x = torch.zeros(2, sequence.tokens, heads, 64, dtype=torch.float16).transpose(1, 2)
+    call = Call(x, x, x, 0.1, x.new_zeros(2, 1, 1, sequence.tokens) if text == 77 else None)
+    sparse = TileCall(call, Tiling(sequence, (6, 8, 8)), (window,) * heads, summarize)
     triton_executor.attend_portable_with(sparse, launch)
     triton_backends.attend_with(replace(call, mask=None), None, launch)
     counts.append(len({kernel.hash for kernel in compiled}))

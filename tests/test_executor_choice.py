@@ -8,8 +8,8 @@ import torch
 from attention_backends.backends.kernels import support
 from attention_backends.backends.kernels.launch_settings import architecture_for
 from attention_backends.backends.sliding_tile import executors
-from attention_backends.backends.sliding_tile.call import SparseCall
-from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import Tiling, TokenSequence
+from attention_backends.backends.sliding_tile.tile_call import TileCall
 from attention_backends.backends.sparse import torch_kernels
 
 FAST = ("HOPPER", "PORTABLE_8BIT", "PORTABLE", "PLAIN_STRIPS")
@@ -17,8 +17,8 @@ FAST = ("HOPPER", "PORTABLE_8BIT", "PORTABLE", "PLAIN_STRIPS")
 
 @pytest.fixture
 def sparse(device):
-    return SparseCall(
-        support.trial_call(device, torch.float16, 8, 64), Tiling(TokenLayout((2, 2, 2)), (1, 2, 2)), (), False
+    return TileCall(
+        support.trial_call(device, torch.float16, 8, 64), Tiling(TokenSequence((2, 2, 2)), (1, 2, 2)), (), False
     )
 
 

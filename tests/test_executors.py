@@ -11,8 +11,8 @@ import reference
 from attention_backends.backends.contract import Call
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER, Launch
 from attention_backends.backends.sliding_tile import executors, strip_executor, torch_executor, triton_executor
-from attention_backends.backends.sliding_tile.call import SparseCall
-from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenSequence
+from attention_backends.backends.sliding_tile.tile_call import TileCall
 from attention_backends.backends.sparse import torch_kernels
 
 ON_GPU = torch.cuda.is_available()
@@ -54,11 +54,11 @@ def executor(request, monkeypatch):
 
 
 def make(device, grid, tile, windows, before=0, after=0, batch=1, dim=64, dtype=HALVES[-1], summarize=False):
-    layout = TokenLayout(grid, before, after)
-    generator = torch.Generator(device).manual_seed(layout.tokens)
-    fused = torch.randn(batch, layout.tokens, 3, len(windows), dim, generator=generator, device=device, dtype=dtype)
+    sequence = TokenSequence(grid, before, after)
+    generator = torch.Generator(device).manual_seed(sequence.tokens)
+    fused = torch.randn(batch, sequence.tokens, 3, len(windows), dim, generator=generator, device=device, dtype=dtype)
     q, k, v = fused.permute(2, 0, 3, 1, 4)
-    return SparseCall(Call(q, k, v, dim**-0.5), Tiling(layout, tile), tuple(windows), summarize)
+    return TileCall(Call(q, k, v, dim**-0.5), Tiling(sequence, tile), tuple(windows), summarize)
 
 
 def changed(sparse, **fields):
@@ -66,10 +66,10 @@ def changed(sparse, **fields):
 
 
 def expected(sparse, rows=None):
-    call, layout = sparse.dense, sparse.tiling.layout
+    call, sequence = sparse.dense, sparse.tiling.sequence
     return reference.sliding_tiles(
-        call.q, call.k, call.v, layout.grid_thw, sparse.tiling.tile_thw, sparse.windows,
-        layout.before, layout.after, call.mask, call.scale, sparse.summarize, rows,
+        call.q, call.k, call.v, sequence.grid_thw, sparse.tiling.tile_thw, sparse.windows,
+        sequence.before, sequence.after, call.mask, call.scale, sparse.summarize, rows,
     )  # fmt: skip
 
 
@@ -86,13 +86,13 @@ def check(executor, sparse):
     assert worst_row < 4 * tolerance(executor, sparse)
 
 
-def random_mask(kind, batch, layout, dtype):
+def random_mask(kind, batch, sequence, dtype):
     if kind == "soft":
-        return (torch.randn(batch, 1, 1, layout.tokens) * 2).to(dtype)
-    visible = torch.rand(batch, 1, 1, layout.tokens) > 0.4
+        return (torch.randn(batch, 1, 1, sequence.tokens) * 2).to(dtype)
+    visible = torch.rand(batch, 1, 1, sequence.tokens) > 0.4
     if kind == "holes":
         return visible
-    visible[..., layout.before : layout.before + layout.video_tokens] = True
+    visible[..., sequence.before : sequence.before + sequence.video_tokens] = True
     return torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
 
 
@@ -108,7 +108,7 @@ def test_random_geometry(executor, device, seed):
     dim, dtype, batch = rng.choice([64, 128]), rng.choice(HALVES), rng.randint(1, 2)
     sparse = make(device, tuple(grid), tuple(tile), windows, before, after, batch, dim, dtype, seed // 4 % 2 == 1)
     if kind := [None, "text", "holes", "soft"][seed % 4]:
-        sparse = changed(sparse, mask=random_mask(kind, batch, sparse.tiling.layout, dtype).to(device))
+        sparse = changed(sparse, mask=random_mask(kind, batch, sparse.tiling.sequence, dtype).to(device))
     check(executor, sparse)
 
 
@@ -164,7 +164,7 @@ def test_one_tile_with_a_mask(executor, device, kind):
     """Dense attention in the block kernels, which reorder the keys to skip the hidden ones."""
     torch.manual_seed(0)
     sparse = make(device, (1, 1, 450), (1, 1, 450), [DENSE_WINDOW], batch=2)
-    check(executor, changed(sparse, mask=random_mask(kind, 2, sparse.tiling.layout, sparse.dense.q.dtype).to(device)))
+    check(executor, changed(sparse, mask=random_mask(kind, 2, sparse.tiling.sequence, sparse.dense.q.dtype).to(device)))
 
 
 def test_scores_beyond_the_range_of_float16(executor, device):
@@ -261,7 +261,7 @@ def test_every_architectures_blocks(device, launch, dim, qk_8bit):
 def test_real_sizes_are_right_and_repeat(executor, device, grid, heads, summarize):
     windows = [(3, 3, 3), (1, 99, 99), (99, 1, 3), DENSE_WINDOW] * (heads // 4)
     sparse = make(device, grid, (6, 8, 8), windows, before=77 * summarize, dim=128, summarize=summarize)
-    tokens = sparse.tiling.layout.tokens
+    tokens = sparse.tiling.sequence.tokens
     rows = torch.linspace(0, tokens - 1, 397, device=device).long()
     got = executor.attend(sparse)
     assert reference.relative_error(got[:, :, rows], expected(sparse, rows)) < tolerance(executor, sparse)

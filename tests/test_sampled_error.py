@@ -3,17 +3,17 @@ import torch
 
 import reference
 from attention_backends.backends.contract import Call
-from attention_backends.backends.sliding_tile.geometry import TokenLayout
+from attention_backends.backends.sliding_tile.geometry import TokenSequence
 from attention_backends.backends.sparse.query_sample import sample_positions
 from attention_backends.backends.sparse.sampled_error import sampled_error
 
-LAYOUT = TokenLayout((5, 7, 9), before=40, after=30)
+SEQUENCE = TokenSequence((5, 7, 9), before=40, after=30)
 
 
 def masked_call(device, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(2, heads, LAYOUT.tokens, 16, generator=generator).to(device, dtype) for heads in (4, 2, 2))
-    keep = torch.rand(2, 1, 1, LAYOUT.tokens, generator=generator) < 0.7
+    q, k, v = (torch.randn(2, heads, SEQUENCE.tokens, 16, generator=generator).to(device, dtype) for heads in (4, 2, 2))
+    keep = torch.rand(2, 1, 1, SEQUENCE.tokens, generator=generator) < 0.7
     call = Call(q, k, v, 0.4, keep.to(device))
     return call, reference.attention(q, k, v, call.mask, call.scale)
 
@@ -21,7 +21,7 @@ def masked_call(device, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_dense_output_has_no_error(device, dtype):
     call, dense = masked_call(device, dtype)
-    error = sampled_error(call, LAYOUT, dense.to(dtype))
+    error = sampled_error(call, SEQUENCE, dense.to(dtype))
     assert error.shape == () and error.device == call.q.device
     assert error < reference.TOLERANCE[dtype]
 
@@ -29,17 +29,17 @@ def test_dense_output_has_no_error(device, dtype):
 def test_heads_count_alike_and_only_video_queries_count(device):
     call, dense = masked_call(device)
     dense[:, 0] *= 1.2
-    dense[:, :, : LAYOUT.before] = dense[:, :, -LAYOUT.after :] = 1000
-    assert sampled_error(call, LAYOUT, dense.float()).item() == pytest.approx(0.1, rel=1e-3)
+    dense[:, :, : SEQUENCE.before] = dense[:, :, -SEQUENCE.after :] = 1000
+    assert sampled_error(call, SEQUENCE, dense.float()).item() == pytest.approx(0.1, rel=1e-3)
 
 
 def test_the_sample_estimates_the_error_of_all_queries(device):
     call, dense = masked_call(device)
-    geometry = (LAYOUT.grid_thw, (2, 2, 3), [(3, 3, 1)] * 4, LAYOUT.before, LAYOUT.after)
+    geometry = (SEQUENCE.grid_thw, (2, 2, 3), [(3, 3, 1)] * 4, SEQUENCE.before, SEQUENCE.after)
     sparse = reference.sliding_tiles(call.q, call.k, call.v, *geometry, call.mask, call.scale)
-    video = slice(LAYOUT.before, -LAYOUT.after)
+    video = slice(SEQUENCE.before, -SEQUENCE.after)
     errors = torch.tensor([reference.relative_error(sparse[:, h, video], dense[:, h, video]) for h in range(4)])
-    estimate = sampled_error(call, LAYOUT, sparse.float())
+    estimate = sampled_error(call, SEQUENCE, sparse.float())
     assert estimate.item() == pytest.approx(errors.square().mean().sqrt().item(), rel=0.1)
 
 

@@ -9,21 +9,21 @@ import reference
 from attention_backends.backends.contract import Call
 from attention_backends.backends.sliding_tile import block_softmax
 from attention_backends.backends.sliding_tile import window_errors as scoring
-from attention_backends.backends.sliding_tile.geometry import Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.selection import select_windows, spend_budget
 from attention_backends.backends.sparse.query_sample import sample_positions
 
 GRID, TILE = (8, 12, 12), (2, 3, 3)
-TILING = Tiling(TokenLayout(GRID), TILE)
+TILING = Tiling(TokenSequence(GRID), TILE)
 SAME_PLACE, SAME_TIME, EVERYTHING = (4, 1, 1), (1, 4, 4), (4, 4, 4)
 
 
-def planted_call(kinds, device, dtype=torch.float32, layout=TILING.layout):
+def planted_call(kinds, device, dtype=torch.float32, sequence=TILING.sequence):
     """Heads that look at their own place in every frame, at their own frames, or at far keys of like content."""
     generator = torch.Generator().manual_seed(0)
     t, h, w = reference.tile_coordinates(GRID, TILE).T
-    q, k, v = torch.randn(3, 1, len(kinds), layout.tokens, 32, generator=generator)
-    video = slice(layout.before, layout.before + layout.video_tokens)
+    q, k, v = torch.randn(3, 1, len(kinds), sequence.tokens, 32, generator=generator)
+    video = slice(sequence.before, sequence.before + sequence.video_tokens)
     for head, kind in enumerate(kinds):
         if kind == EVERYTHING:
             q[0, head] *= 3
@@ -48,13 +48,13 @@ def random_call(device, tokens, batch=1, heads=2, kv_heads=2, dtype=torch.float3
 
 
 def scored_and_true_errors(call, tiling, summarize):
-    layout = tiling.layout
+    sequence = tiling.sequence
     sizes = [sorted({1, min(3, tiles), tiles}) for tiles in tiling.tiles_thw]
-    rows = tiling.order[sample_positions(layout.video_tokens, "selection", 0)].to(call.q.device)
+    rows = tiling.order[sample_positions(sequence.video_tokens, "selection", 0)].to(call.q.device)
     dense = reference.attention(call.q[:, :, rows], call.k, call.v, call.mask, call.scale)
     true = []
     for window in itertools.product(*sizes):
-        geometry = (layout.grid_thw, tiling.tile_thw, [window] * call.q.shape[1], layout.before, layout.after)
+        geometry = (sequence.grid_thw, tiling.tile_thw, [window] * call.q.shape[1], sequence.before, sequence.after)
         sparse = reference.sliding_tiles(call.q, call.k, call.v, *geometry, call.mask, call.scale, summarize, rows)
         true.append((sparse - dense).square().sum((0, 2, 3)) / dense.square().sum((0, 2, 3)))
     return scoring.window_errors(call, tiling, sizes, summarize, 0).sqrt(), torch.stack(true, 1).sqrt().float()
@@ -76,10 +76,10 @@ def products_in_16_bits(request, monkeypatch, device, dtype):
 @pytest.mark.usefixtures("products_in_16_bits")
 def test_planted_heads_are_found(device, dtype, summarize):
     kinds = (SAME_PLACE, SAME_TIME, EVERYTHING, SAME_TIME, SAME_PLACE)
-    layout = TokenLayout(GRID, before=5, after=3)
+    sequence = TokenSequence(GRID, before=5, after=3)
     density = mean_density(TILING, kinds) + 0.001
-    call = planted_call(kinds, device, dtype, layout)
-    assert select_windows(call, Tiling(layout, TILE), density, summarize) == kinds
+    call = planted_call(kinds, device, dtype, sequence)
+    assert select_windows(call, Tiling(sequence, TILE), density, summarize) == kinds
 
 
 def test_the_budget_is_kept_and_used(device):
@@ -98,7 +98,7 @@ def test_the_ends_of_the_budget(device):
 
 
 def test_the_choice_neither_reads_nor_moves_the_global_generators(device):
-    call = random_call(device, TILING.layout.tokens, heads=4, kv_heads=4, spread=2)
+    call = random_call(device, TILING.sequence.tokens, heads=4, kv_heads=4, spread=2)
     first = select_windows(call, TILING, 0.25, True, seed=2**70)
     torch.manual_seed(5)
     random.seed(5)
@@ -111,16 +111,16 @@ def test_the_choice_neither_reads_nor_moves_the_global_generators(device):
 def test_scores_equal_the_true_errors_of_the_sampled_queries(device, seed, monkeypatch):
     rng = random.Random(seed)
     grid, tile = rng.choice([((5, 7, 9), (2, 4, 4)), ((7, 9, 10), (5, 5, 6)), ((1, 5, 4), (1, 1, 1))])
-    layout = TokenLayout(grid, rng.choice([0, 3, 170]), rng.choice([0, 5]))
+    sequence = TokenSequence(grid, rng.choice([0, 3, 170]), rng.choice([0, 5]))
     generator = torch.Generator().manual_seed(seed)
-    keep = torch.rand(rng.choice([1, 2]), 1, 1, layout.tokens, generator=generator) < 0.8
-    keep[0, ..., : layout.before + layout.video_tokens * 3 // 4] = False
+    keep = torch.rand(rng.choice([1, 2]), 1, 1, sequence.tokens, generator=generator) < 0.8
+    keep[0, ..., : sequence.before + sequence.video_tokens * 3 // 4] = False
     soft = (100 + torch.randn(keep.shape, generator=generator)).masked_fill(~keep, -math.inf)
-    call = random_call(device, layout.tokens, 2, 4, rng.choice([1, 2, 4]), mask=[None, keep, soft][seed % 3])
+    call = random_call(device, sequence.tokens, 2, 4, rng.choice([1, 2, 4]), mask=[None, keep, soft][seed % 3])
     if seed >= 6:
         monkeypatch.setattr(scoring, "HEADS_BYTES", 1)
         monkeypatch.setattr(scoring, "VISIBILITY_BYTES", 2**14)
-    scored, true = scored_and_true_errors(call, Tiling(layout, tile), summarize=seed % 2 == 0)
+    scored, true = scored_and_true_errors(call, Tiling(sequence, tile), summarize=seed % 2 == 0)
     torch.testing.assert_close(scored, true, atol=1e-3, rtol=1e-3)
 
 
@@ -128,8 +128,8 @@ def test_scores_equal_the_true_errors_of_the_sampled_queries(device, seed, monke
 @pytest.mark.parametrize("trouble", ["none", "offset keys", "huge scores", "huge values"])
 @pytest.mark.usefixtures("products_in_16_bits")
 def test_scores_in_16_bits(device, dtype, trouble):
-    tiling = Tiling(TokenLayout((7, 9, 10), after=4), (4, 5, 6))
-    call = random_call(device, tiling.layout.tokens, dtype=dtype, spread=100 if trouble == "huge scores" else 1)
+    tiling = Tiling(TokenSequence((7, 9, 10), after=4), (4, 5, 6))
+    call = random_call(device, tiling.sequence.tokens, dtype=dtype, spread=100 if trouble == "huge scores" else 1)
     if trouble == "offset keys":
         call.q[..., 0], call.k[..., 0] = 40, 40
     if trouble == "huge values":
@@ -143,18 +143,18 @@ def test_scores_in_16_bits(device, dtype, trouble):
 @pytest.mark.parametrize("summarize", [False, True])
 @pytest.mark.usefixtures("products_in_16_bits")
 def test_scores_in_16_bits_with_grouped_heads_and_a_soft_mask(device, dtype, summarize):
-    tiling = Tiling(TokenLayout((7, 9, 10), before=170), (5, 5, 6))
-    mask = torch.randn(1, 1, 1, tiling.layout.tokens, generator=torch.Generator().manual_seed(0))
-    call = random_call(device, tiling.layout.tokens, 1, 4, 2, dtype, mask.masked_fill(mask < -1, -math.inf))
+    tiling = Tiling(TokenSequence((7, 9, 10), before=170), (5, 5, 6))
+    mask = torch.randn(1, 1, 1, tiling.sequence.tokens, generator=torch.Generator().manual_seed(0))
+    call = random_call(device, tiling.sequence.tokens, 1, 4, 2, dtype, mask.masked_fill(mask < -1, -math.inf))
     torch.testing.assert_close(*scored_and_true_errors(call, tiling, summarize), atol=0.01, rtol=0.02)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.usefixtures("products_in_16_bits")
 def test_hidden_keys_do_not_sway_the_scores(device, dtype):
-    keep = (torch.arange(TILING.layout.tokens) % 5 > 0).expand(2, 1, 1, -1).clone()
+    keep = (torch.arange(TILING.sequence.tokens) % 5 > 0).expand(2, 1, 1, -1).clone()
     keep[1] = False
-    call = random_call(device, TILING.layout.tokens, batch=2, dtype=dtype, mask=keep)
+    call = random_call(device, TILING.sequence.tokens, batch=2, dtype=dtype, mask=keep)
     before = scoring.window_errors(call, TILING, [(1, 4)] * 3, True, 0)
     for x in (call.k, call.v):
         x.masked_fill_(~call.mask.mT, 60_000)
@@ -165,7 +165,7 @@ def test_hidden_keys_do_not_sway_the_scores(device, dtype):
 
 @pytest.mark.parametrize("value", [0.0, math.nan, math.inf])
 def test_degenerate_input_still_gets_windows_within_the_budget(device, value):
-    x = torch.full((1, 2, TILING.layout.tokens, 8), value, device=device)
+    x = torch.full((1, 2, TILING.sequence.tokens, 8), value, device=device)
     assert mean_density(TILING, select_windows(Call(x, x, x, 1.0), TILING, 0.25, True)) <= 0.25
 
 
@@ -173,8 +173,8 @@ def test_long_axes_get_a_bounded_number_of_candidates(device, monkeypatch):
     tried = []
     real = scoring._visibility
     monkeypatch.setattr(scoring, "_visibility", lambda *arguments: tried.append(arguments[1]) or real(*arguments))
-    tiling = Tiling(TokenLayout((60, 2, 20)), (1, 2, 1))
-    select_windows(random_call(device, tiling.layout.tokens), tiling, 0.25, True)
+    tiling = Tiling(TokenSequence((60, 2, 20)), (1, 2, 1))
+    select_windows(random_call(device, tiling.sequence.tokens), tiling, 0.25, True)
     t, h, w = tried[0]
     assert (len(t), t[:2], t[-1], h, len(w), w[-1]) == (7, (1, 3), 60, (1,), 7, 20)
 
@@ -187,8 +187,8 @@ def test_spending_skips_candidates_that_do_not_help():
 
 @pytest.mark.gpu
 def test_memory_at_720p(device):
-    tiling = Tiling(TokenLayout((21, 45, 80)), (4, 4, 8))
-    q, k, v = torch.randn(3, 1, tiling.layout.tokens, 40, 128, device=device, dtype=torch.bfloat16).transpose(2, 3)
+    tiling = Tiling(TokenSequence((21, 45, 80)), (4, 4, 8))
+    q, k, v = torch.randn(3, 1, tiling.sequence.tokens, 40, 128, device=device, dtype=torch.bfloat16).transpose(2, 3)
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     windows = select_windows(Call(q, k, v, 128**-0.5), tiling, 0.25, True)

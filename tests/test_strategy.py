@@ -5,7 +5,7 @@ import random
 import pytest
 
 from attention_backends.backends.sliding_tile import strategy as strategy_files
-from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, WHOLE_AXIS, Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, WHOLE_AXIS, Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.strategy import load_strategy
 
 CANVAS = [5, 6, 10]
@@ -32,7 +32,7 @@ def test_on_its_own_canvas_and_steps_a_file_gives_its_own_windows(load):
     written = entries(steps=50, layers=11, heads=3)
     strategy = load(written)
     assert (strategy.steps, strategy.layers, strategy.heads, strategy.canvas_tiles) == (50, 11, 3, (5, 6, 10))
-    tiling = Tiling(TokenLayout((30, 48, 80)), (6, 8, 8))
+    tiling = Tiling(TokenSequence((30, 48, 80)), (6, 8, 8))
     for key, window in written.items():
         step, layer, head = map(int, key.split("_"))
         assert list(tiling.extent(strategy.windows(strategy.row_at(step / 50), layer)[head])) == window

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, WHOLE_AXIS, Tiling, TokenLayout
+from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, WHOLE_AXIS, Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.windows import format_windows, parse_layers, parse_tile, parse_windows
 
 THREE_HEADS = ((3, 3, 3), (1, 6, 10), (5, 1, 1))
@@ -124,7 +124,7 @@ def test_any_text_is_read_or_refused():
 def test_formatted_windows_read_back():
     rng = random.Random(0)
     for _ in range(100):
-        tiling = Tiling(TokenLayout(tuple(rng.randint(1, 20) for _ in range(3))), (2, 3, 4))
+        tiling = Tiling(TokenSequence(tuple(rng.randint(1, 20) for _ in range(3))), (2, 3, 4))
         choices = [tuple(rng.randint(1, 8) for _ in range(3)) for _ in range(3)]
         windows = rng.choices(choices, k=9)
         read_back = parse_windows(format_windows(windows, tiling)).for_heads(9)
@@ -132,7 +132,7 @@ def test_formatted_windows_read_back():
 
 
 def test_format_groups_heads():
-    tiling = Tiling(TokenLayout((30, 48, 80)), (6, 8, 8))
+    tiling = Tiling(TokenSequence((30, 48, 80)), (6, 8, 8))
     windows = [(3, 3, 3), (2, 2, 2), (1, 6, 10), (3, 3, 3), DENSE_WINDOW]
     assert format_windows(windows, tiling) == "0-1,3: 3,3,3; 2: 1,*,*; 4: dense"
 

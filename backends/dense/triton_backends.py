@@ -19,8 +19,8 @@ from ..kernels.launch import (
 from ..kernels.launch_settings import Launch, architecture_of, target_of
 from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
 from ..sliding_tile import executors
-from ..sliding_tile.call import SparseCall
-from ..sliding_tile.geometry import DENSE_WINDOW, TokenLayout, tiling_of
+from ..sliding_tile.geometry import DENSE_WINDOW, TokenSequence, tiling_of
+from ..sliding_tile.tile_call import TileCall
 from ..torch_modes import own_dtypes_and_devices
 
 HOPPER_MIN_TOKENS = 4096  # with fewer tokens, or fewer scores, packing costs more than the Hopper kernel gains
@@ -93,9 +93,9 @@ def _attend(call: Call) -> Tensor:
     if not _runs_on_hopper(call):
         return _attend_portable(call)
     _, heads, tokens, _ = call.q.shape
-    tiling = tiling_of(TokenLayout((1, 1, tokens)), (1, 1, tokens))
+    tiling = tiling_of(TokenSequence((1, 1, tokens)), (1, 1, tokens))
     with own_dtypes_and_devices(call.q.device):
-        return executors.HOPPER.attend(SparseCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
+        return executors.HOPPER.attend(TileCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
 
 
 @cache

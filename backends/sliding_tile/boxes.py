@@ -72,7 +72,7 @@ def boxes_of(
 
 @lru_cache(CACHED_WINDOWS)
 def box_batches(tiling: Tiling, extent: Thw, summarize: bool, device: torch.device) -> tuple[BoxBatch, ...]:
-    grid_thw = tiling.layout.grid_thw
+    grid_thw = tiling.sequence.grid_thw
     far = None
     if summarize and extent != tiling.tiles_thw:
         groups_thw = (tiles - size + 1 for tiles, size in zip(tiling.tiles_thw, extent, strict=True))

@@ -13,8 +13,8 @@ from ..kernels.support import failure_of_check, trial_call, triton_declines, tri
 from ..sparse import torch_kernels
 from ..torch_modes import own_dtypes_and_devices
 from . import boxes, plan, strip_executor, strips, torch_executor, triton_executor
-from .call import SparseCall
-from .geometry import DENSE_WINDOW, Tiling, TokenLayout
+from .geometry import DENSE_WINDOW, Tiling, TokenSequence
+from .tile_call import TileCall
 
 HOPPER_DIMS = (64, 128)
 
@@ -22,7 +22,7 @@ HOPPER_DIMS = (64, 128)
 @dataclass(frozen=True)
 class Executor:
     name: str
-    attend: Callable[[SparseCall], Tensor]
+    attend: Callable[[TileCall], Tensor]
     note: str | None = None  # why a faster one, or `qk_8bit`, was not used
 
 
@@ -38,18 +38,18 @@ HOPPER = Executor("Hopper", triton_executor.attend_hopper)
 @cache
 def _failed_trial(executor: Executor, device: torch.device, dtype: torch.dtype, dim: int) -> str | None:
     """Short tiles, global tokens, a mask and summaries: every branch runs, and real calls compile nothing more."""
-    layout = TokenLayout((5, 9, 20), before=7, after=3)
+    sequence = TokenSequence((5, 9, 20), before=7, after=3)
 
-    def sparse_call(call: Call) -> SparseCall:
+    def sparse_call(call: Call) -> TileCall:
         if executor is not PORTABLE_8BIT:  # one late score that overflows a fixed peak
             call.q[..., 0], call.k[..., 0] = 0, 0
             call.q[:, :, 20, 0], call.k[:, :, 800, 0] = 64, 64
-        mask = (torch.arange(layout.tokens, device=call.q.device) != 2)[None, None, None]
-        return SparseCall(replace(call, mask=mask), Tiling(layout, (3, 8, 8)), ((1, 1, 1), DENSE_WINDOW), True)
+        mask = (torch.arange(sequence.tokens, device=call.q.device) != 2)[None, None, None]
+        return TileCall(replace(call, mask=mask), Tiling(sequence, (3, 8, 8)), ((1, 1, 1), DENSE_WINDOW), True)
 
     def trial() -> tuple[Tensor, Tensor]:
-        got = executor.attend(sparse_call(trial_call(device, dtype, layout.tokens, dim))).cpu()
-        return got, PLAIN.attend(sparse_call(trial_call(torch.device("cpu"), torch.float32, layout.tokens, dim)))
+        got = executor.attend(sparse_call(trial_call(device, dtype, sequence.tokens, dim))).cpu()
+        return got, PLAIN.attend(sparse_call(trial_call(torch.device("cpu"), torch.float32, sequence.tokens, dim)))
 
     with own_dtypes_and_devices(device):
         failure = failure_of_check(trial, 0.04 if executor is PORTABLE_8BIT else 0.015)
@@ -86,7 +86,7 @@ def declines(call: Call) -> str | None:
     return None
 
 
-def choose(sparse: SparseCall) -> Executor:
+def choose(sparse: TileCall) -> Executor:
     """The fastest executor that works here."""
     q = sparse.dense.q
     notes: list[str] = []

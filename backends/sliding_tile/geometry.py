@@ -18,7 +18,7 @@ MAX_TILES = 16384  # the plan grows with the square of this; 720p in 2,4,4 tiles
 
 
 @dataclass(frozen=True)
-class TokenLayout:
+class TokenSequence:
     """A sequence as a model holds it: `before` global tokens, the grid in raster order, `after` global tokens."""
 
     grid_thw: Thw
@@ -89,16 +89,16 @@ def _places_in_tiles(grid_thw: Thw, tile_thw: Thw) -> Tensor:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A layout cut into tiles, which are numbered in raster order. The last tile of an axis may be short."""
+    """A sequence cut into tiles, which are numbered in raster order. The last tile of an axis may be short."""
 
-    layout: TokenLayout
+    sequence: TokenSequence
     tile_thw: Thw
     already_tiled: bool = False  # the grid's tokens arrive in tile order instead of raster order
 
     def __post_init__(self) -> None:
-        tiles = math.prod(-(-size // step) for size, step in zip(self.layout.grid_thw, self.tile_thw, strict=True))
+        tiles = math.prod(-(-size // step) for size, step in zip(self.sequence.grid_thw, self.tile_thw, strict=True))
         if tiles > MAX_TILES:
-            tile, grid = ",".join(map(str, self.tile_thw)), "x".join(map(str, self.layout.grid_thw))
+            tile, grid = ",".join(map(str, self.tile_thw)), "x".join(map(str, self.sequence.grid_thw))
             raise ValueError(
                 f"The tile {tile} cuts the {grid} grid into {tiles} tiles, and the limit is {MAX_TILES}. "
                 "Type a larger tile, such as 6,8,8, or auto."
@@ -107,7 +107,7 @@ class Tiling:
     @cached_property
     def axis_tile_sizes(self) -> tuple[Tensor, ...]:
         """For each axis, the tokens that each of its tiles spans."""
-        axes = zip(self.layout.grid_thw, self.tile_thw, strict=True)
+        axes = zip(self.sequence.grid_thw, self.tile_thw, strict=True)
         return tuple((size - torch.arange(0, size, step)).clamp(max=step) for size, step in axes)
 
     @cached_property
@@ -124,16 +124,16 @@ class Tiling:
     @cached_property
     def order(self) -> Tensor:
         """Tile order, as positions in the model's sequence: the grid tile by tile, then the global tokens."""
-        layout = self.layout
-        video = torch.arange(layout.video_tokens)
+        sequence = self.sequence
+        video = torch.arange(sequence.video_tokens)
         if not self.already_tiled:
             t, h, w = (torch.repeat_interleave(sizes) for sizes in self.axis_tile_sizes)
             tile_of_token = (t[:, None, None] * self.tiles_thw[1] + h[:, None]) * self.tiles_thw[2] + w
             tile_starts = self.tile_sizes.cumsum(0) - self.tile_sizes
-            places = tile_starts[tile_of_token] + _places_in_tiles(layout.grid_thw, self.tile_thw)
+            places = tile_starts[tile_of_token] + _places_in_tiles(sequence.grid_thw, self.tile_thw)
             video = video.scatter(0, places.flatten(), video)
-        trailing = torch.arange(layout.before + layout.video_tokens, layout.tokens)
-        return torch.cat([layout.before + video, torch.arange(layout.before), trailing])
+        trailing = torch.arange(sequence.before + sequence.video_tokens, sequence.tokens)
+        return torch.cat([sequence.before + video, torch.arange(sequence.before), trailing])
 
     @cached_property
     def summary_tiles(self) -> Tensor:
@@ -165,10 +165,10 @@ class Tiling:
         pairs = 1
         for sizes, window in zip(self.axis_tile_sizes, window_tiles, strict=True):
             pairs *= int((sizes[:, None] * sizes * axis_visibility(len(sizes), window)).sum())
-        return pairs / self.layout.video_tokens**2
+        return pairs / self.sequence.video_tokens**2
 
 
 @lru_cache(8)
-def tiling_of(layout: TokenLayout, tile_thw: Thw, already_tiled: bool = False) -> Tiling:
+def tiling_of(sequence: TokenSequence, tile_thw: Thw, already_tiled: bool = False) -> Tiling:
     """The same object for the same sizes, because a tiling keeps what it has worked out."""
-    return Tiling(layout, tile_thw, already_tiled)
+    return Tiling(sequence, tile_thw, already_tiled)

@@ -11,9 +11,9 @@ from ..checks import make_call
 from ..contract import BackendError, Call
 from ..torch_modes import own_dtypes_and_devices
 from . import executors
-from .call import SparseCall
-from .geometry import PUBLISHED_TILE, Thw, TokenLayout, tiling_of
+from .geometry import PUBLISHED_TILE, Thw, TokenSequence, tiling_of
 from .selection import check_density, select_windows
+from .tile_call import TileCall
 from .tile_fit import fit_tile
 from .windows import parse_tile, parse_windows
 
@@ -28,19 +28,19 @@ def _whole_number(name: str, value: int, least: int) -> int:
     return operator.index(value)
 
 
-def _token_layout(call: Call, grid: Sequence[int], before: int, after: int) -> TokenLayout:
+def _token_sequence(call: Call, grid: Sequence[int], before: int, after: int) -> TokenSequence:
     if reason := executors.declines(call):
         raise BackendError(reason)
     if isinstance(grid, str) or not hasattr(grid, "__len__") or len(grid) != 3:
         raise ValueError(f"grid must be three token counts (T, H, W), such as (21, 30, 52), and is {grid!r}.")
     t, h, w = (_whole_number("Each size of grid", size, 1) for size in grid)
-    layout = TokenLayout((t, h, w), _whole_number("before", before, 0), _whole_number("after", after, 0))
-    if layout.tokens != call.q.shape[2]:
+    sequence = TokenSequence((t, h, w), _whole_number("before", before, 0), _whole_number("after", after, 0))
+    if sequence.tokens != call.q.shape[2]:
         raise ValueError(
-            f"A {t}x{h}x{w} grid with {before} tokens before it and {after} after it makes {layout.tokens} tokens, and "
+            f"A {t}x{h}x{w} grid with {before} tokens before it and {after} after it makes {sequence.tokens} tokens, and "
             f"q has {call.q.shape[2]}. Give the grid in tokens, count all others in before or after, and check layout."
         )
-    return layout
+    return sequence
 
 
 def _summarizes(far_tiles: str) -> bool:
@@ -49,7 +49,7 @@ def _summarizes(far_tiles: str) -> bool:
     return far_tiles == "summarize"
 
 
-def _attend(sparse: SparseCall) -> Tensor:
+def _attend(sparse: TileCall) -> Tensor:
     return executors.choose(sparse).attend(sparse) if sparse.dense.q.numel() else sparse.dense.new_output()
 
 
@@ -76,13 +76,13 @@ def video_attention(
     `mask` is a key mask.
     """
     call = make_call(q, k, v, mask=mask, scale=scale, layout=layout)
-    tokens = _token_layout(call, grid, before, after)
+    tokens = _token_sequence(call, grid, before, after)
     spec, summarize = parse_windows(windows), _summarizes(far_tiles)
     check_density(density)
     with own_dtypes_and_devices(q.device):
         tiling = tiling_of(tokens, parse_tile(tile) or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
         chosen = select_windows(call, tiling, density, summarize) if spec.is_auto else spec.for_heads(call.q.shape[1])
-        out = _attend(SparseCall(call, tiling, chosen, summarize, qk_8bit))
+        out = _attend(TileCall(call, tiling, chosen, summarize, qk_8bit))
     return out.transpose(1, 2) if layout == "bshd" else out
 
 
@@ -102,7 +102,7 @@ def choose_windows(
 ) -> tuple[Thw, list[Thw]]:
     """The tile and the windows that `video_attention` would choose, to pass to later calls."""
     call = make_call(q, k, v, scale=scale, layout=layout)
-    tokens = _token_layout(call, grid, before, after)
+    tokens = _token_sequence(call, grid, before, after)
     with own_dtypes_and_devices(q.device):
         tiling = tiling_of(tokens, parse_tile(tile) or fit_tile(tokens.grid_thw))
         windows = select_windows(call, tiling, density, _summarizes(far_tiles))
@@ -138,13 +138,13 @@ def sliding_tile_attention(
     call = make_call(q_all, k_all, v_all)
     t, h, w = _whole_tile_grid(dit_seq_shape)
     tokens = call.q.shape[2]
-    layout = _token_layout(call, (t, h, w), 0, max(0, tokens - t * h * w) if has_text else 0)
-    if has_text and _whole_number("text_length", text_length, 0) < layout.after:
-        keys = torch.arange(tokens, device=q_all.device) < layout.video_tokens + text_length
+    sequence = _token_sequence(call, (t, h, w), 0, max(0, tokens - t * h * w) if has_text else 0)
+    if has_text and _whole_number("text_length", text_length, 0) < sequence.after:
+        keys = torch.arange(tokens, device=q_all.device) < sequence.video_tokens + text_length
         call = make_call(q_all, k_all, v_all, mask=keys[None, None, None])
     spec = parse_windows(window_size)
     if spec.is_auto:
         raise ValueError("window_size must be one (t, h, w) for each head. For 'auto', use video_attention.")
-    tiling = tiling_of(layout, PUBLISHED_TILE, already_tiled=True)
+    tiling = tiling_of(sequence, PUBLISHED_TILE, already_tiled=True)
     with own_dtypes_and_devices(q_all.device):
-        return _attend(SparseCall(call, tiling, spec.for_heads(call.q.shape[1]), summarize=False))
+        return _attend(TileCall(call, tiling, spec.for_heads(call.q.shape[1]), summarize=False))

@@ -37,7 +37,7 @@ class PackedRows:
 
     @staticmethod
     def of(tiling: Tiling, summarize: bool) -> "PackedRows":
-        summary_row = _round_up(tiling.layout.tokens, ROW_ALIGNMENT)
+        summary_row = _round_up(tiling.sequence.tokens, ROW_ALIGNMENT)
         summaries = len(tiling.summary_tiles) if summarize else 0
         return PackedRows(summary_row, summaries, _round_up(summary_row + summaries, ROW_ALIGNMENT) + ROW_ALIGNMENT)
 
@@ -126,16 +126,16 @@ def _summary_blocks(groups: QueryGroups, shape: BlockShape) -> tuple[Tensor, Ten
 
 def _key_blocks(groups: QueryGroups, summarize: bool, shape: BlockShape) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """List, first row, visibility words and wholeness of every key block. List 0 is that of the global queries."""
-    layout = groups.tiling.layout
+    sequence = groups.tiling.sequence
     lists = torch.arange(len(groups.sizes) + 1)
     group, start, end = groups.key_runs()
     # Every list ends with the global keys. They always take the bias, since they are what models mask.
     owner = torch.cat([lists[:1], group + 1, lists])
-    start = torch.cat([lists[:1], start, torch.full_like(lists, layout.video_tokens)])
-    end = torch.cat([torch.tensor([layout.video_tokens]), end, torch.full_like(lists, layout.tokens)])
+    start = torch.cat([lists[:1], start, torch.full_like(lists, sequence.video_tokens)])
+    end = torch.cat([torch.tensor([sequence.video_tokens]), end, torch.full_like(lists, sequence.tokens)])
     owner, start, end = (x[start < end] for x in (owner, start, end))
     run, rows, words = _run_blocks(start, end, shape)
-    owner, whole = owner[run], (words == 0xFFFFFFFF).all(1) & (rows < layout.video_tokens)
+    owner, whole = owner[run], (words == 0xFFFFFFFF).all(1) & (rows < sequence.video_tokens)
     if summarize:
         far_group, far_rows, far_words = _summary_blocks(groups, shape)
         owner, rows, words = (
@@ -152,7 +152,7 @@ def _key_blocks(groups: QueryGroups, summarize: bool, shape: BlockShape) -> tupl
 def block_table(tiling: Tiling, extent: Thw, summarize: bool, shape: BlockShape, device: torch.device) -> BlockTable:
     groups = QueryGroups.of(tiling, extent)
     owner, rows, words, whole = _key_blocks(groups, summarize, shape)
-    global_queries = tiling.order[tiling.layout.video_tokens :]
+    global_queries = tiling.order[tiling.sequence.video_tokens :]
     sizes = pad(groups.sizes, (1, 0), value=len(global_queries))
     item_counts = (sizes + shape.queries - 1) // shape.queries
     list_of_query, rank = expand_counts(sizes)

@@ -31,7 +31,7 @@ def select_windows(call: Call, tiling: Tiling, density: float, summarize: bool, 
     if density == 1:
         return (tiling.tiles_thw,) * heads
     sizes, windows, pairs = _candidates(tiling)
-    budget = math.floor(density * heads * tiling.layout.video_tokens**2)
+    budget = math.floor(density * heads * tiling.sequence.video_tokens**2)
     if heads * min(pairs) >= budget:
         return ((1, 1, 1),) * heads
     errors = window_errors(call, tiling, sizes, summarize, seed).cpu()
@@ -88,7 +88,7 @@ def _candidates(tiling: Tiling) -> tuple[tuple[tuple[int, ...], ...], tuple[Thw,
     """The sizes to try on each axis, the windows that they combine to, and the query-key pairs of each."""
     t, h, w = sizes = tuple(map(_axis_sizes, tiling.tiles_thw))
     windows = tuple(itertools.product(t, h, w))
-    return sizes, windows, tuple(round(tiling.density(window) * tiling.layout.video_tokens**2) for window in windows)
+    return sizes, windows, tuple(round(tiling.density(window) * tiling.sequence.video_tokens**2) for window in windows)
 
 
 def _axis_sizes(tiles: int) -> tuple[int, ...]:

@@ -14,10 +14,10 @@ from torch.nn.functional import embedding_bag
 from ..contract import Call
 from ..kernels.launch import kernel_ready
 from ..sparse import torch_kernels
-from .call import SparseCall
-from .geometry import TokenLayout
+from .geometry import TokenSequence
 from .key_bias import HIDDEN, key_bias
 from .strips import ITEM_QUERIES, Strips, strips_of
+from .tile_call import TileCall
 from .torch_executor import BIAS_SHIFT, GATHER_BYTES, Positions, attend_torch, positions_of
 
 
@@ -58,7 +58,7 @@ def _merge_tail(output: Tensor, log_total: Tensor, q: Tensor, k: Tensor, v: Tens
 
 
 def _attend_heads(
-    sparse: SparseCall, qkv: Sequence[Sequence[Tensor]], plans: Sequence[Strips], bias: Tensor
+    sparse: TileCall, qkv: Sequence[Sequence[Tensor]], plans: Sequence[Strips], bias: Tensor
 ) -> Iterator[Tensor]:
     """Each head's output, in the order of its plan's queries. `bias` is that of the global keys."""
     positions, scale = positions_of(sparse.tiling, qkv[0][0].device), sparse.dense.scale
@@ -86,17 +86,17 @@ def _attend_heads(
         yield output.flatten(0, 2)
 
 
-def _attend_global_queries(call: Call, layout: TokenLayout, positions: Positions, bias: Tensor) -> Tensor:
+def _attend_global_queries(call: Call, sequence: TokenSequence, positions: Positions, bias: Tensor) -> Tensor:
     """All heads at once, as the queries are few. Heads that share their keys count as more queries of one head."""
     q = call.q[:, :, positions.others].unflatten(1, (call.k.shape[1], -1)).flatten(2, 3)
-    k, v = (x.narrow(2, layout.before, layout.video_tokens) for x in (call.k, call.v))
+    k, v = (x.narrow(2, sequence.before, sequence.video_tokens) for x in (call.k, call.v))
     output, log_total = torch_kernels.attend_biased(q, k, v, call.scale, None)
     k, v = (_global_rows(x, positions, bias[:, None]) for x in (call.k, call.v))
     _merge_tail(output, log_total, q, k, v, call.scale, bias)
     return output.unflatten(2, (-1, len(positions.others))).flatten(1, 2)
 
 
-def attend_strips(sparse: SparseCall) -> Tensor:
+def attend_strips(sparse: TileCall) -> Tensor:
     tiling, call = sparse.tiling, kernel_ready(sparse.dense)
     positions, bias = positions_of(tiling, call.q.device), key_bias(call)
     if bias is not None and bias[:, positions.grid].any():
@@ -120,5 +120,5 @@ def attend_strips(sparse: SparseCall) -> Tensor:
                 out[entry, head].view(torch.int64).index_copy_(0, plans[head].queries, output.view(torch.int64))
             del output  # a view that would keep the whole set's buffer
     if len(positions.others):
-        out[:, :, positions.others] = _attend_global_queries(call, tiling.layout, positions, bias)
+        out[:, :, positions.others] = _attend_global_queries(call, tiling.sequence, positions, bias)
     return out

@@ -37,7 +37,7 @@ class Strips:
 
 def _key_strips(tiling: Tiling, extent: Thw, device: torch.device) -> tuple[list[Boxes], Tensor, Tensor]:
     """The strips, then the start and the length of each query group's keys in them."""
-    grid_thw = tiling.layout.grid_thw
+    grid_thw = tiling.sequence.grid_thw
     windows = [[(i, keys) for i, _, keys in axis] for axis in map(axis_spans, grid_thw, tiling.tile_thw, extent)]
     along = max(range(3), key=lambda axis: sum(len(keys) for _, keys in windows[axis]) / grid_thw[axis])
     first, length = torch.tensor([(keys.start, len(keys)) for _, keys in windows[along]]).T

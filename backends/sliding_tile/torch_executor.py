@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..sparse.torch_kernels import attend_boxes
 from .boxes import BoxBatch, box_batches
-from .call import SparseCall
 from .geometry import Thw, Tiling
 from .key_bias import key_bias
+from .tile_call import TileCall
 
 HEADS_BYTES = 96 << 20  # of one tensor, for the heads that are worked on together
 GATHER_BYTES = 512 << 20  # of gathered keys and values; less would not fill a large GPU
@@ -35,15 +35,15 @@ class Positions:
 
 @lru_cache(8)
 def positions_of(tiling: Tiling, device: torch.device) -> Positions:
-    layout, bounds = tiling.layout, tiling.summary_bounds
-    raster_order = replace(tiling, already_tiled=False).order[: layout.video_tokens]
+    sequence, bounds = tiling.sequence, tiling.summary_bounds
+    raster_order = replace(tiling, already_tiled=False).order[: sequence.video_tokens]
     grid = tiling.order[raster_order.argsort()]
     rows = bounds[:-1, None] + torch.arange(int(bounds.diff().max()))
     pooled = tiling.order[torch.minimum(rows, bounds[1:, None] - 1)]
     tensors = (
         grid,
-        tiling.order[layout.video_tokens :],
-        tiling.order[: layout.video_tokens],
+        tiling.order[sequence.video_tokens :],
+        tiling.order[: sequence.video_tokens],
         bounds,
         pooled,
         rows >= bounds[1:, None],
@@ -97,7 +97,7 @@ def _attend_batch(q: Tensor, keys: Keys, batch: BoxBatch, positions: Positions, 
         del boxes  # before the next gather, which would double the peak
 
 
-def _head_sets(sparse: SparseCall) -> Iterator[tuple[Thw, list[int]]]:
+def _head_sets(sparse: TileCall) -> Iterator[tuple[Thw, list[int]]]:
     """Heads that share a window, a few at a time."""
     by_extent = defaultdict(list)
     for head, window in enumerate(sparse.windows):
@@ -110,7 +110,7 @@ def _head_sets(sparse: SparseCall) -> Iterator[tuple[Thw, list[int]]]:
             yield extent, heads[first : first + step]
 
 
-def attend_torch(sparse: SparseCall) -> Tensor:
+def attend_torch(sparse: TileCall) -> Tensor:
     call, tiling = sparse.dense, sparse.tiling
     positions = positions_of(tiling, call.q.device)
     bias = key_bias(call)

@@ -20,10 +20,10 @@ from ..kernels.launch import (
     unit_strides,
 )
 from ..kernels.launch_settings import Launch, architecture_of
-from .call import SparseCall
 from .geometry import SUMMARY_TOKENS, Tiling
 from .key_bias import key_bias
 from .plan import BlockShape, BlockTable, PackedRows, block_table
+from .tile_call import TileCall
 
 PACKED_SHARE_OF_Q = 0.42  # with the tables, this keeps the extra memory under half a copy of q
 SMALL_PACK_BYTES = 64 << 20  # a smaller pack saves nothing that matters, and its launch would not fill the GPU
@@ -49,27 +49,27 @@ Starter = Callable[[int, Packed, dict[str, Any]], None]
 @lru_cache(8)
 def pack_tables(tiling: Tiling, device: torch.device) -> tuple[Tensor, Tensor]:
     """Tile order, and the bounds of the groups that one program packs: the summary groups, then the global tokens."""
-    layout = tiling.layout
-    global_ends = torch.arange(layout.video_tokens, layout.tokens, SUMMARY_TOKENS) + SUMMARY_TOKENS
-    bounds = torch.cat([tiling.summary_bounds, global_ends.clamp(max=layout.tokens)])
+    sequence = tiling.sequence
+    global_ends = torch.arange(sequence.video_tokens, sequence.tokens, SUMMARY_TOKENS) + SUMMARY_TOKENS
+    bounds = torch.cat([tiling.summary_bounds, global_ends.clamp(max=sequence.tokens)])
     return tiling.order.int().to(device), bounds.int().to(device)
 
 
-def _masked_keys(sparse: SparseCall, order: Tensor, block_keys: int) -> tuple[Tensor, Tensor, Tensor]:
+def _masked_keys(sparse: TileCall, order: Tensor, block_keys: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each batch entry: the keys' bias, their packed order, and the kernels' limits. Nothing waits for the GPU."""
     batch, _, tokens, _ = sparse.dense.q.shape
     limits = order.new_full((batch, 2), NO_LIMIT)
     bias = key_bias(sparse.dense)
     if bias is None:
         return order.new_zeros(tokens, dtype=torch.float32).expand(batch, -1), order.expand(batch, -1), limits
-    layout = sparse.tiling.layout
-    if len(sparse.tiling.tile_sizes) == 1 and layout.tokens == layout.video_tokens:
+    sequence = sparse.tiling.sequence
+    if len(sparse.tiling.tile_sizes) == 1 and sequence.tokens == sequence.video_tokens:
         # Dense attention may take its keys in any order: unbiased ones first, and hidden ones not at all.
         biased, hidden = bias != 0, bias == -math.inf
         limits[:, 0] = (~biased).sum(1) // block_keys
         limits[:, 1] = (((~hidden).sum(1) + block_keys - 1) // block_keys).clamp(min=1)
         return bias * LOG2_E, (biased.byte() + hidden).argsort(dim=1, stable=True).int(), limits
-    limits[:, 0] *= (bias[:, layout.before : layout.before + layout.video_tokens] == 0).all(1)
+    limits[:, 0] *= (bias[:, sequence.before : sequence.before + sequence.video_tokens] == 0).all(1)
     return bias * LOG2_E, order.expand(batch, -1), limits
 
 
@@ -94,11 +94,11 @@ def _upload_heads(tables: Sequence[BlockTable], packs: list[list[int]]) -> tuple
     return joined, heads.split([len(pack) for pack in packs])
 
 
-def _allocate(call: Call, slots: int, layout: PackedRows, width: int) -> Packed:
-    buffers = call.k.new_empty(2, slots, layout.rows, width)
+def _allocate(call: Call, slots: int, packing: PackedRows, width: int) -> Packed:
+    buffers = call.k.new_empty(2, slots, packing.rows, width)
     buffers[:, :, call.k.shape[2] :] = 0  # padding gets no weight, but zero times a stray NaN would still be NaN
     k, v = buffers.flatten(1, 2)
-    return Packed(k, v, call.k.new_full((layout.rows,), -math.inf, dtype=torch.float32))
+    return Packed(k, v, call.k.new_full((packing.rows,), -math.inf, dtype=torch.float32))
 
 
 def _quantized(packed: Packed, slots: int, block_keys: int) -> Packed:
@@ -118,22 +118,22 @@ def _quantized(packed: Packed, slots: int, block_keys: int) -> Packed:
     return replace(packed, k=int8_k, block_scales=scales)
 
 
-def _attend(sparse: SparseCall, shape: BlockShape, start: Starter) -> Tensor:
+def _attend(sparse: TileCall, shape: BlockShape, start: Starter) -> Tensor:
     from ..kernels.pack import pack_keys
 
     call, tiling = kernel_ready(sparse.dense), sparse.tiling
     q, k, v, out = call.q, call.k, call.v, call.new_output()
     constants = head_constants(q.shape[3])
-    layout = PackedRows.of(tiling, sparse.summarize)
+    packing = PackedRows.of(tiling, sparse.summarize)
     by_window = {
         x: block_table(tiling, tiling.extent(x), sparse.summarize, shape, q.device) for x in set(sparse.windows)
     }
     tables = [by_window[window] for window in sparse.windows]
-    bytes_per_head = layout.rows * constants["WIDTH"] * (5 if shape.aligned else 4)
+    bytes_per_head = packing.rows * constants["WIDTH"] * (5 if shape.aligned else 4)
     packs = _deal_heads(tables, bytes_per_head, q.numel() * q.element_size())
     joined, head_rows = _upload_heads(tables, packs)
     order, group_bounds = pack_tables(tiling, q.device)
-    packed = _allocate(call, len(packs[0]), layout, constants["WIDTH"])
+    packed = _allocate(call, len(packs[0]), packing, constants["WIDTH"])
     (_, q_head, q_token), (_, out_head, out_token) = unit_strides(q), unit_strides(out)
     long_items = tables[0].long_items
 
@@ -142,21 +142,21 @@ def _attend(sparse: SparseCall, shape: BlockShape, start: Starter) -> Tensor:
             pack_keys[(len(group_bounds) - 1, len(pack))](
                 k[entry], v[entry], bias, packed.k, packed.v, packed.bias, heads, key_order, group_bounds,
                 *unit_strides(k)[1:], *unit_strides(v)[1:], q.shape[1] // k.shape[1],
-                layout.rows, layout.summary_row, layout.summaries, **constants, STEP=32, **COMPILE_OPTIONS,
+                packing.rows, packing.summary_row, packing.summaries, **constants, STEP=32, **COMPILE_OPTIONS,
             )  # fmt: skip
             items = max(tables[head].items for head in pack)
             shared = {
                 "q": q[entry], "out": out[entry], "packed_bias": packed.bias,
                 "heads": heads, "tables": joined, "limits": limits,
                 "q_head": q_head, "q_token": q_token, "out_head": out_head, "out_token": out_token,
-                "rows": layout.rows, "slots": len(pack), "long_items": long_items, "other_items": items - long_items,
+                "rows": packing.rows, "slots": len(pack), "long_items": long_items, "other_items": items - long_items,
                 "scale": call.scale * LOG2_E, **COMPILE_OPTIONS,
             }  # fmt: skip
             start(items * len(pack), _quantized(packed, len(pack), shape.keys) if shape.aligned else packed, shared)
     return out
 
 
-def attend_portable_with(sparse: SparseCall, launch: Launch) -> Tensor:
+def attend_portable_with(sparse: TileCall, launch: Launch) -> Tensor:
     from ..kernels.portable import attend_blocks
 
     constants = head_constants(sparse.dense.q.shape[3])
@@ -178,24 +178,24 @@ def attend_portable_with(sparse: SparseCall, launch: Launch) -> Tensor:
         return _attend(sparse, BlockShape(launch.block_m, launch.block_n, aligned=sparse.qk_8bit), start)
 
 
-def attend_portable(sparse: SparseCall) -> Tensor:
+def attend_portable(sparse: TileCall) -> Tensor:
     q = sparse.dense.q
     launches = architecture_of(q.device).launches_for(q.shape[3], sparse.qk_8bit)
     variant = ("blocks", q.device, q.shape[3], sparse.qk_8bit)
     return run_first_that_fits(variant, launches, lambda launch: attend_portable_with(sparse, launch))
 
 
-def attend_hopper(sparse: SparseCall) -> Tensor:
+def attend_hopper(sparse: TileCall) -> Tensor:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     from ..kernels.hopper import BLOCK, attend_blocks
 
     dim = sparse.dense.q.shape[3]
-    layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    swizzle = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
     def start(programs: int, packed: Packed, shared: dict[str, Any]) -> None:
-        k, v = (TensorDescriptor.from_tensor(x, [BLOCK.value, dim], layout) for x in (packed.k, packed.v))
+        k, v = (TensorDescriptor.from_tensor(x, [BLOCK.value, dim], swizzle) for x in (packed.k, packed.v))
         attend_blocks[(programs,)](
             packed_k=k, packed_v=v, **shared, DIM=dim, FIXED_PEAK=packed.k.dtype in FIXED_PEAK_DTYPES,
             num_warps=4, maxnreg=168,

@@ -32,9 +32,9 @@ def window_errors(call: Call, tiling: Tiling, sizes: Sequence[Sequence[int]], su
     batch, heads = call.q.shape[:2]
     tokens, is_key, membership = (upload(table, device) for table in _block_tables(tiling))
     blocks, windows = len(tokens), math.prod(map(len, sizes))
-    sample = sample_positions(tiling.layout.video_tokens, "selection", seed)
+    sample = sample_positions(tiling.sequence.video_tokens, "selection", seed)
     if (biases := key_bias(call)) is None:
-        biases = torch.zeros(batch, tiling.layout.tokens, dtype=torch.float32, device=device)
+        biases = torch.zeros(batch, tiling.sequence.tokens, dtype=torch.float32, device=device)
     block_softmax = fastest_method(call, membership.shape[1], summarize)
     totals = torch.zeros(heads, windows + 1, dtype=torch.float32, device=device)
     for positions in sample.split(max(1, VISIBILITY_BYTES // (4 * windows * blocks))):
@@ -117,17 +117,17 @@ def _kronecker(a: Tensor, b: Tensor) -> Tensor:
 @lru_cache(maxsize=4)
 def _block_tables(tiling: Tiling) -> tuple[Tensor, Tensor, Tensor]:
     """For each place of (blocks, width): its token, whether it is a key, and (blocks, groups, width) its summary."""
-    layout = tiling.layout
+    sequence = tiling.sequence
     parts = tiling.summary_tiles.bincount()
     width, groups = int(tiling.tile_sizes.max()), int(parts.max())
     if width >= SUMMARY_TOKENS:  # tensor cores need multiples of 8; on tiny tiles the padding would dominate
         width, groups = math.ceil(width / 8) * 8, math.ceil(groups / 8) * 8
-    global_sizes = (layout.tokens - torch.arange(layout.video_tokens, layout.tokens, width)).clamp(max=width)
+    global_sizes = (sequence.tokens - torch.arange(sequence.video_tokens, sequence.tokens, width)).clamp(max=width)
     is_key = torch.arange(width) < torch.cat([tiling.tile_sizes, global_sizes])[:, None]
     tokens = torch.zeros(is_key.shape, dtype=torch.int64).masked_scatter(is_key, tiling.order)
     part_of_group = torch.arange(len(tiling.summary_tiles)) - (parts.cumsum(0) - parts)[tiling.summary_tiles]
     part_of_token = part_of_group.repeat_interleave(tiling.summary_bounds.diff())
-    part_of_token = pad(part_of_token, (0, layout.before + layout.after), value=-1)
+    part_of_token = pad(part_of_token, (0, sequence.before + sequence.after), value=-1)
     part = torch.full(is_key.shape, -1).masked_scatter(is_key, part_of_token)
     return tokens, is_key, part[:, None] == torch.arange(groups)[:, None]
 

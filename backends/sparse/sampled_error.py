@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ..contract import Call
 from ..dense.pytorch import PYTORCH
-from ..sliding_tile.geometry import TokenLayout
+from ..sliding_tile.geometry import TokenSequence
 from .query_sample import sample_positions, upload
 
 
 @torch.no_grad()
-def sampled_error(call: Call, layout: TokenLayout, output: Tensor, seed: int = 0) -> Tensor:
+def sampled_error(call: Call, layout: TokenSequence, output: Tensor, seed: int = 0) -> Tensor:
     """The root mean square over heads of the relative L2 error. It stays on the device, so nothing waits for it.
 
     The sample is not the one that chose the windows, which would flatter them.

@@ -13,9 +13,9 @@ from ...backends.contract import Call
 from ...backends.dense import auto, neuron_bmm
 from ...backends.dense.table import BACKENDS
 from ...backends.sliding_tile import executors
-from ...backends.sliding_tile.call import SparseCall
-from ...backends.sliding_tile.geometry import Tiling, TokenLayout
+from ...backends.sliding_tile.geometry import Tiling, TokenSequence
 from ...backends.sliding_tile.selection import select_windows
+from ...backends.sliding_tile.tile_call import TileCall
 from .. import host
 from ..sliding_tile.tile_settings import Settings
 from .chart import draw_chart
@@ -121,9 +121,9 @@ def _sliding_tile(call: Call, shape: AttentionShape) -> Contender:
         reason = "sliding_tile needs a video model that this pack knows, and this is none. Use a dense backend."
         return Contender("sliding_tile", "sparse", reason)
     defaults = Settings()
-    tiling = Tiling(TokenLayout(shape.grid_thw), defaults.tile_for(shape.grid_thw))
+    tiling = Tiling(TokenSequence(shape.grid_thw), defaults.tile_for(shape.grid_thw))
     windows = select_windows(call, tiling, defaults.density, defaults.summarize)
-    sparse = SparseCall(call, tiling, windows, defaults.summarize)
+    sparse = TileCall(call, tiling, windows, defaults.summarize)
     executor = executors.choose(sparse)
     density = sum(map(tiling.density, windows)) / len(windows)
     note = f"Executor: {executor.name}. {executor.note or ''}".strip()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from ...backends.sliding_tile.geometry import Thw, TokenLayout
+from ...backends.sliding_tile.geometry import Thw, TokenSequence
 
 Conds = Mapping[str, Any]  # the keywords of one model call
 
@@ -31,13 +31,13 @@ class VideoSequence:
     def known_tokens(self) -> int:
         return (self.before or 0) + math.prod(self.grid_thw) + (self.after or 0)
 
-    def layout(self, tokens: int) -> TokenLayout | None:
+    def layout(self, tokens: int) -> TokenSequence | None:
         """The layout of a call of this length, if it can be that sequence."""
         spare = tokens - self.known_tokens
         if spare < 0 or (spare > 0 and None not in (self.before, self.after)):
             return None
         before, after = (spare if side is None else side for side in (self.before, self.after))
-        return TokenLayout(self.grid_thw, before, after)
+        return TokenSequence(self.grid_thw, before, after)
 
 
 @dataclass(frozen=True)

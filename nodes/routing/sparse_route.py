@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...backends.contract import BackendError, Call
 from ...backends.sliding_tile import executors
-from ...backends.sliding_tile.call import SparseCall
-from ...backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, tiling_of
+from ...backends.sliding_tile.geometry import Thw, Tiling, TokenSequence, tiling_of
 from ...backends.sliding_tile.selection import select_windows
+from ...backends.sliding_tile.tile_call import TileCall
 from ...backends.sparse.sampled_error import sampled_error
 from ...backends.torch_modes import own_dtypes_and_devices
 from ..cadence import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
@@ -123,7 +123,7 @@ class SparsePass:
                 f"{len(self.layer_order)}. They were applied in call order. Remove nodes that skip or repeat layers."
             )
 
-    def _layout(self, call: HostCall) -> TokenLayout | str:
+    def _layout(self, call: HostCall) -> TokenSequence | str:
         sequence, tokens = self.sequence, call.keys
         if call.heads != self.model.heads or sequence.head_dim not in (None, call.head_dim):
             return NOT_VIDEO
@@ -164,7 +164,7 @@ class SparsePass:
         if all(tiling.extent(window) == tiling.tiles_thw for each in used for window in each.windows):
             return None
         calls = [
-            SparseCall(part, tiling, each.windows, self.run.settings.summarize, qk_8bit)
+            TileCall(part, tiling, each.windows, self.run.settings.summarize, qk_8bit)
             for part, each in zip(parts, used, strict=True)
         ]
         if all(call.windows == calls[0].windows for call in calls):
@@ -173,7 +173,7 @@ class SparsePass:
         for prompt, each in zip(prompts, used, strict=True):
             self.run.record.add_windows(self.step, layer, each, positive=prompt.positive)
         if self.samples_error:
-            self.errors.append((layer, sampled_error(dense, tiling.layout, output, self._seed(layer))))
+            self.errors.append((layer, sampled_error(dense, tiling.sequence, output, self._seed(layer))))
         return output
 
     def _windows(self, part: Call, tiling: Tiling, layer: int, prompt: Prompt) -> LayerWindows:
@@ -185,13 +185,13 @@ class SparsePass:
             return LayerWindows(tiling, self.step, settings.windows.for_heads(self.model.heads))
         # Each prompt has its own windows. ComfyUI batches prompts by the memory that is free, and spreads them
         # over threads, so a shared choice would depend on what ran before.
-        key = prompt.key, tiling.layout.grid_thw, layer
+        key = prompt.key, tiling.sequence.grid_thw, layer
         if key not in run.selected or abs(self.step - run.selected[key].step) >= STEPS_PER_SELECTION:
             windows = select_windows(part, tiling, settings.density, settings.summarize, self._seed(layer))
             run.selected[key] = LayerWindows(tiling, self.step, windows)
         return run.selected[key]
 
-    def _execute(self, dense: Call, calls: Sequence[SparseCall]) -> Tensor:
+    def _execute(self, dense: Call, calls: Sequence[TileCall]) -> Tensor:
         executor = executors.choose(calls[0])
         self.run.report.count(f"sliding tiles, {executor.name} executor")
         if executor.note:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...backends.sliding_tile.geometry import Thw, Tiling, TokenLayout, window_starts
+from ...backends.sliding_tile.geometry import Thw, Tiling, TokenSequence, window_starts
 from ...backends.sliding_tile.windows import (
     MAX_HEADS,
     WindowSpec,
@@ -30,7 +30,7 @@ def describe_picture(
     grid_t, grid_h, grid_w = map(int, grid)
     if not (0 < min(grid) <= max(grid) <= MAX_GRID_AXIS and 0 <= heads <= MAX_HEADS):
         raise ValueError(f"The picture shows at most {MAX_GRID_AXIS} tokens on an axis, and {MAX_HEADS} heads.")
-    layout = TokenLayout((grid_t, grid_h, grid_w))
+    layout = TokenSequence((grid_t, grid_h, grid_w))
     spec = parse_windows(windows)
     tiling = Tiling(layout, Settings(windows=spec, tile=parse_tile(tile)).tile_for(layout.grid_thw))
     parse_layers(dense_layers)

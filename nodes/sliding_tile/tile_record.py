@@ -38,7 +38,7 @@ class SparseRecord:
 
     def add_windows(self, step: int, layer: int, used: LayerWindows, *, positive: bool) -> None:
         """The windows of the positive prompt are the ones shown."""
-        grid = used.tiling.layout.grid_thw
+        grid = used.tiling.sequence.grid_thw
         with self._lock:
             for window in used.windows:
                 if (grid, window) not in self._window_densities:
@@ -91,7 +91,7 @@ class SparseRecord:
         first = next(iter(shown.values()))
         error = fmean(self._layer_errors().values() or [math.nan])
         return picture | {
-            "grid": first.tiling.layout.grid_thw,
+            "grid": first.tiling.sequence.grid_thw,
             "tile": first.tiling.tile_thw,
             "heads": len(first.windows),
             "density": fmean(self.densities),

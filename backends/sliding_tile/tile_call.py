@@ -7,8 +7,8 @@ from .geometry import Thw, Tiling
 
 
 @dataclass(frozen=True)
-class SparseCall:
-    """Self-attention over `tiling.layout`. `dense` is the same call without windows; its mask is a key mask."""
+class TileCall:
+    """Self-attention over `tiling.sequence`. `dense` is the same call without windows; its mask is a key mask."""
 
     dense: Call
     tiling: Tiling
