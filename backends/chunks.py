@@ -1,6 +1,6 @@
 """Ways to compute one call as several smaller ones. They depend on shapes alone, never on tensor values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -22,7 +22,7 @@ def score_count(call: Call) -> int:
 
 def ungrouped(call: Call) -> Call:
     """The same call with a key and value head for each query head."""
-    group = call.q.shape[1] // call.k.shape[1]
+    group = call.heads_per_kv
     if group == 1:
         return call
     k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (call.k, call.v))
@@ -42,19 +42,38 @@ def by_batch(call: Call, attend: Attend, size: int) -> Tensor:
     return output
 
 
-def by_heads(call: Call, attend: Attend, size: int) -> Tensor:
-    heads = call.q.shape[1]
-    if heads <= size:
-        return attend(call)
-    group = heads // call.k.shape[1]
-    size = size // group * group or 1  # whole groups of query heads, or single heads
-    output = call.new_output()
+def head_chunks(call: Call, at_once: int) -> Iterator[tuple[slice, Call]]:
+    """Views of at most `at_once` consecutive query heads, with their key and value heads, and their place in `call`.
+
+    A chunk holds all the query heads of each of its key heads or, where even one such group is too many, one head.
+    """
+    heads, group = call.q.shape[1], call.heads_per_kv
+    size = at_once // group * group or 1
     for start in range(0, heads, size):
-        part = slice(start, start + size)
-        shared = slice(start // group, (start + size - 1) // group + 1)
+        part = slice(start, min(start + size, heads))
+        shared = slice(start // group, (part.stop - 1) // group + 1)
         mask, slopes = (x if x is None or x.shape[1] == 1 else x[:, part] for x in (call.mask, call.alibi_slopes))
-        piece = Call(call.q[:, part], call.k[:, shared], call.v[:, shared], call.scale, mask, call.causal, slopes)
-        output[:, part] = attend(piece)
+        yield part, Call(call.q[:, part], call.k[:, shared], call.v[:, shared], call.scale, mask, call.causal, slopes)
+
+
+def head_sets(heads: Sequence[int], cost: Callable[[int], int], budget: float) -> list[Sequence[int]]:
+    """For code that picks heads by number, in an order of its own: the fewest sets that each fit `budget`.
+
+    Heads go to the sets in turn, so each set keeps the order and gets its share of both ends. The first is the largest.
+    """
+    for count in range(1, len(heads)):
+        sets = [heads[first::count] for first in range(count)]
+        if all(len(members) == 1 or sum(map(cost, members)) <= budget for members in sets):
+            return sets
+    return [[head] for head in heads]
+
+
+def by_heads(call: Call, attend: Attend, size: int) -> Tensor:
+    if call.q.shape[1] <= size:
+        return attend(call)
+    output = call.new_output()
+    for heads, chunk in head_chunks(call, size):
+        output[:, heads] = attend(chunk)
     return output
 
 

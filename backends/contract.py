@@ -27,6 +27,10 @@ class Call:
     alibi_slopes: Tensor | None = None  # (batch or 1, heads)
 
     @property
+    def heads_per_kv(self) -> int:
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
     def has_key_mask(self) -> bool:
         """Whether there is a mask, and it is the same for every head and query."""
         return self.mask is not None and self.mask.shape[1:3] == (1, 1)

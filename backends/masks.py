@@ -9,6 +9,7 @@ from .contract import Call
 
 # Models hide a key by adding -inf, their dtype's minimum or -10000, which bfloat16 rounds to -9984.
 HIDDEN_BELOW = -9000.0
+HIDDEN = torch.finfo(torch.float16).min  # ComfyUI hides a key with its dtype's most negative finite value
 
 
 def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -57,3 +58,15 @@ def mask_of_rows(call: Call, start: int, stop: int) -> Tensor | None:
         mask = j <= i if mask is None else torch.where(j <= i, additive(mask), -math.inf)
     assert mask is not None
     return mask if mask.dtype == torch.bool else peak_at_zero(mask)
+
+
+def key_bias(call: Call) -> Tensor | None:
+    """A key mask as (batch, keys) in float32: at most 0, and minus infinity for a hidden key."""
+    if call.mask is None:
+        return None
+    mask = call.mask[:, 0, 0].expand(call.k.shape[0], call.k.shape[2])
+    if mask.dtype == torch.bool:
+        return torch.where(mask, 0.0, -math.inf).float().contiguous()
+    bias = mask.float()
+    # Softmax ignores a common shift, and summaries weigh each key by exp(bias), which must not overflow or vanish.
+    return (bias - bias.amax(1, keepdim=True)).masked_fill(bias <= HIDDEN, -math.inf).contiguous()

@@ -1,4 +1,4 @@
-"""Shields sliding tiles from two of PyTorch's modes that a caller may have left on."""
+"""Shields the library from PyTorch's modes that a caller may have left on."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,3 +16,8 @@ def own_dtypes_and_devices(device: torch.device) -> Iterator[None]:
         if not torch.empty(0).is_cpu:  # only then, because the mode slows every operation
             stack.enter_context(torch.device("cpu"))
         yield
+
+
+def is_capturing_graph() -> bool:
+    """Whether this thread's CUDA work is being recorded for replay, instead of run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

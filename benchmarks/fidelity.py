@@ -68,7 +68,7 @@ class Comparison:
     def report(self, method: str, sparse: TileCall, output: Tensor) -> float:
         error = self.error(output)
         density = sum(map(sparse.tiling.density, sparse.windows)) / len(sparse.windows)
-        sampled = sampled_error(sparse.dense, LAYOUT, output)
+        sampled = sampled_error(sparse.dense, LAYOUT.video, output)
         tile = ",".join(map(str, sparse.tiling.tile_thw))
         print(f"| {method} | {tile} | {density:.4f} | {error:.3f} | {sampled:.3f} |", flush=True)
         return error

@@ -180,7 +180,7 @@ def defaults() -> Race:
                 windows = select_windows(call, tiling, 0.25, summarize=True, seed=step)
             output = attend(replace(sparse, windows=windows))
             if step % STEPS_PER_ERROR_SAMPLE == 0:
-                sampled_error(call, tiling.sequence, output, step)
+                sampled_error(call, tiling.sequence.video, output, step)
             del output
 
     def without_triton() -> None:

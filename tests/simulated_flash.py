@@ -100,6 +100,7 @@ def bundled_kernel():
 
 def _forget():
     installed_kernels.checked.cache_clear()
+    installed_kernels.failed_trial.cache_clear()
     installed_kernels.loaded.cache_clear()
 
 

@@ -10,7 +10,7 @@ from attention_backends.backends.kernels.launch_settings import architecture_for
 from attention_backends.backends.sliding_tile import executors
 from attention_backends.backends.sliding_tile.geometry import Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.tile_call import TileCall
-from attention_backends.backends.sparse import torch_kernels
+from attention_backends.backends.sparse import executor_choice, torch_kernels
 
 FAST = ("HOPPER", "PORTABLE_8BIT", "PORTABLE", "PLAIN_STRIPS")
 
@@ -28,16 +28,17 @@ def simulated_card(monkeypatch):
 
     def simulate(target, triton_lack=None, **attend):
         monkeypatch.setattr(executors, "_is_on_gpu", lambda q: True)
-        monkeypatch.setattr(executors, "target_of", lambda device: target)
-        monkeypatch.setattr(executors, "architecture_of", lambda device: architecture_for(target))
-        monkeypatch.setattr(executors, "triton_unavailable", lambda device: triton_lack)
+        monkeypatch.setattr(support, "target_of", lambda device: target)
+        for module in (executors, executor_choice):
+            monkeypatch.setattr(module, "architecture_of", lambda device: architecture_for(target))
+        monkeypatch.setattr(executor_choice, "triton_unavailable", lambda device: triton_lack)
         monkeypatch.setattr(torch_kernels, "has_varlen_kernel", lambda q: True)
         for name in FAST:
             stand_in = replace(getattr(executors, name), attend=attend.get(name, executors.PLAIN.attend))
             monkeypatch.setattr(executors, name, stand_in)
 
     yield simulate
-    executors._failed_trial.cache_clear()
+    support.failed_trial.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -97,4 +98,4 @@ def test_on_a_real_card_no_trial_fails(device, sparse, dtype):
         executors.choose(replace(sparse, dense=support.trial_call(device, dtype, 8, 128))).note or ""
     )
     if not torch.version.hip:
-        assert executors._failed_trial(executors.PLAIN_STRIPS, device, dtype, 128) is None
+        assert support.failed_trial(executors._trial, 0.015, device, dtype, 128, executors.PLAIN_STRIPS) is None

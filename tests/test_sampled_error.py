@@ -21,7 +21,7 @@ def masked_call(device, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_dense_output_has_no_error(device, dtype):
     call, dense = masked_call(device, dtype)
-    error = sampled_error(call, SEQUENCE, dense.to(dtype))
+    error = sampled_error(call, SEQUENCE.video, dense.to(dtype))
     assert error.shape == () and error.device == call.q.device
     assert error < reference.TOLERANCE[dtype]
 
@@ -30,7 +30,7 @@ def test_heads_count_alike_and_only_video_queries_count(device):
     call, dense = masked_call(device)
     dense[:, 0] *= 1.2
     dense[:, :, : SEQUENCE.before] = dense[:, :, -SEQUENCE.after :] = 1000
-    assert sampled_error(call, SEQUENCE, dense.float()).item() == pytest.approx(0.1, rel=1e-3)
+    assert sampled_error(call, SEQUENCE.video, dense.float()).item() == pytest.approx(0.1, rel=1e-3)
 
 
 def test_the_sample_estimates_the_error_of_all_queries(device):
@@ -39,7 +39,7 @@ def test_the_sample_estimates_the_error_of_all_queries(device):
     sparse = reference.sliding_tiles(call.q, call.k, call.v, *geometry, call.mask, call.scale)
     video = slice(SEQUENCE.before, -SEQUENCE.after)
     errors = torch.tensor([reference.relative_error(sparse[:, h, video], dense[:, h, video]) for h in range(4)])
-    estimate = sampled_error(call, SEQUENCE, sparse.float())
+    estimate = sampled_error(call, SEQUENCE.video, sparse.float())
     assert estimate.item() == pytest.approx(errors.square().mean().sqrt().item(), rel=0.1)
 
 

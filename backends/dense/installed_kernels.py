@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..contract import Call, Sequences
+from ..kernels.support import WRONG_RESULT, failed_trial, trial_call
 from ..refusals import dtype_name, one_line
 from .pytorch import PYTORCH
 
@@ -179,19 +180,19 @@ def is_installed(generation: Generation) -> bool:
     return loaded(generation) != f"{generation.name} is {_MISSING}"
 
 
-def _trial_error(kernel: Kernel, variant: Variant) -> float:
-    """The relative error of one small launch. Its own generator leaves the user's seed alone."""
-    tokens, heads = 144, 2
-    shape, generator = (3, 1, tokens, heads, variant.head_size), torch.Generator().manual_seed(0)
-    qkv = torch.randn(shape, generator=generator, device="cpu").to(variant.dtype).transpose(2, 3)
-    slopes = torch.full((1, heads), 0.25, device="cpu") if variant.alibi else None
-    q, k, v = qkv.float()
-    want = PYTORCH.attend(Call(q, k, v, 0.1, None, variant.causal, slopes))
-    q, k, v = qkv.to(variant.device)
-    call = Call(q, k, v, 0.1, None, variant.causal, None if slopes is None else slopes.to(variant.device))
-    totals = torch.tensor([0, tokens], dtype=torch.int32, device=variant.device)
-    got = kernel.attend(call, Sequences(totals, totals, tokens, tokens) if variant.varlen else None)
-    return float((got.float().cpu() - want).norm() / want.norm())
+def _trial(device: torch.device, kernel: Kernel, variant: Variant) -> tuple[Tensor, Tensor]:
+    tokens = 144
+
+    def call_on(place: torch.device, dtype: torch.dtype) -> Call:
+        call = trial_call(place, dtype, tokens, variant.head_size)
+        q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (call.q, call.k, call.v))
+        slopes = torch.full(q.shape[:2], 0.25, device=place) if variant.alibi else None
+        return Call(q, k, v, 0.1, None, variant.causal, slopes)
+
+    totals = torch.tensor([0, tokens], dtype=torch.int32, device=device)
+    sequences = Sequences(totals, totals, tokens, tokens) if variant.varlen else None
+    got = kernel.attend(call_on(device, variant.dtype), sequences)
+    return got.cpu(), PYTORCH.attend(call_on(torch.device("cpu"), torch.float32))
 
 
 @lru_cache(maxsize=256)
@@ -207,14 +208,13 @@ def checked(generation: Generation, variant: Variant) -> Kernel | str:
         return kernel
     if variant.alibi and not generation.alibi:
         return f"{generation.name} has no ALiBi"
-    trial = f"{dtype_name(variant.dtype)} heads of {variant.head_size}"
-    try:
-        error = _trial_error(kernel, variant)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:
-        return f"{generation.name} does not launch on this GPU for {trial} ({one_line(failure)})"
-    return kernel if error < 0.05 else f"{generation.name} gives wrong results on this GPU for {trial}"
+    failure = failed_trial(_trial, 0.05, variant.device, kernel, variant)
+    if failure is None:
+        return kernel
+    heads = f"{dtype_name(variant.dtype)} heads of {variant.head_size}"
+    if failure.startswith(WRONG_RESULT):
+        return f"{generation.name} gives wrong results on this GPU for {heads}"
+    return f"{generation.name} does not launch on this GPU for {heads} ({failure})"
 
 
 def first_working(variant: Variant) -> Kernel | None:

@@ -1,6 +1,6 @@
 """The backends `triton_amd` and `triton_nvidia`: one flash kernel, and on Hopper the sliding-tile kernel as well."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +17,14 @@ from ..kernels.launch import (
     unit_strides,
 )
 from ..kernels.launch_settings import Launch, architecture_of, target_of
-from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
+from ..kernels.support import (
+    TRIAL_TOLERANCE,
+    failed_trial,
+    fits_hopper,
+    trial_call,
+    triton_declines,
+    triton_unavailable,
+)
 from ..sliding_tile import executors
 from ..sliding_tile.geometry import DENSE_WINDOW, TokenSequence, tiling_of
 from ..sliding_tile.tile_call import TileCall
@@ -81,7 +88,7 @@ def _suits_hopper(call: Call) -> bool:
         and (call.mask is None or call.has_key_mask)
         and not call.causal
         and call.alibi_slopes is None
-        and executors.fits_hopper(q)
+        and fits_hopper(q)
     )
 
 
@@ -98,21 +105,21 @@ def _attend(call: Call) -> Tensor:
         return executors.HOPPER.attend(TileCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
 
 
-@cache
-def _failed_trial(device: torch.device, dtype: torch.dtype, dim: int) -> str | None:
-    def trial() -> tuple[Tensor, Tensor]:
-        call = trial_call(device, dtype, 150, dim)
-        q, k, v = (x.cpu().float() for x in (call.q, call.k, call.v))
-        return _attend_portable(call).cpu(), (q @ k.mT * call.scale).softmax(-1) @ v
+def _trial(device: torch.device, dtype: torch.dtype, dim: int) -> tuple[Tensor, Tensor]:
+    call = trial_call(device, dtype, 150, dim)
+    q, k, v = (x.cpu().float() for x in (call.q, call.k, call.v))
+    return _attend_portable(call).cpu(), (q @ k.mT * call.scale).softmax(-1) @ v
 
-    failure = failure_of_check(trial, 0.015)
+
+def _portable_failure(q: Tensor) -> str | None:
+    failure = failed_trial(_trial, TRIAL_TOLERANCE, q.device, q.dtype, q.shape[3])
     return failure and f"The Triton kernel failed its trial launch: {failure}. Update Triton, or choose 'auto'."
 
 
 def _declines(call: Call) -> str | None:
     if reason := triton_declines(call):
         return reason
-    return None if _runs_on_hopper(call) else _failed_trial(call.q.device, call.q.dtype, call.q.shape[3])
+    return None if _runs_on_hopper(call) else _portable_failure(call.q)
 
 
 def _describe(call: Call) -> str:

@@ -1,19 +1,23 @@
-"""Whether Triton works here. An import proves nothing: only a launch whose result was checked counts."""
+"""Whether a kernel works here. An import proves nothing: only a launch whose result was checked counts."""
 
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..contract import Call
+from ..contract import BackendError, Call
 from ..refusals import not_inference_in
+from ..torch_modes import is_capturing_graph, own_dtypes_and_devices
 from .launch import on_device
-from .launch_settings import MAX_DIM
+from .launch_settings import MAX_DIM, target_of
 
+TRIAL_TOLERANCE = 0.015  # of a 16-bit kernel's relative error
+WRONG_RESULT = "its result was wrong"
+HOPPER_DIMS = (64, 128)
 OLDEST_TRITON = (3, 3)
 # Our kernels take any of these, but torch.compile works only with the Triton that its PyTorch was built for.
 TRITON_FOR_TORCH = {
@@ -38,9 +42,9 @@ def install_command() -> str:
 
 
 def _cause(error: Exception) -> str:
-    """Triton quotes the kernel's source first, and gives the cause last."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[-1][:200] if lines else ''}"
+    """Triton quotes the kernel's source first, and gives the cause last. CUDA gives the cause, then advice."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0 if 'CUDA error' in lines[0] else -1][:200]}"
 
 
 def failure_of_check(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str | None:
@@ -52,7 +56,21 @@ def failure_of_check(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float)
         raise
     except Exception as failure:  # compilers, drivers and experimental APIs each fail in their own way
         return _cause(failure)
-    return None if error < tolerance else f"its result was wrong, with a relative error of {error:.2g}"
+    return None if error < tolerance else f"{WRONG_RESULT}, with a relative error of {error:.2g}"
+
+
+@cache
+def failed_trial(
+    trial: Callable[..., tuple[Tensor, Tensor]], tolerance: float, device: torch.device, *variant: Hashable
+) -> str | None:
+    """`failure_of_check` for `trial(device, *variant)`, which is launched once in a process."""
+    if is_capturing_graph():
+        raise BackendError(
+            "A kernel is checked at its first use, which cannot be done while a CUDA graph is captured. "
+            "Run the same call once before the capture."
+        )
+    with own_dtypes_and_devices(device):
+        return failure_of_check(lambda: trial(device, *variant), tolerance)
 
 
 def trial_call(device: torch.device, dtype: torch.dtype, tokens: int, dim: int) -> Call:
@@ -88,7 +106,7 @@ def triton_unavailable(device: torch.device) -> str | None:
         oldest = ".".join(map(str, OLDEST_TRITON))
         return f"The kernels need Triton {oldest} or later, and this is {version}. Update it with: {install_command()}"
 
-    def trial() -> tuple[Tensor, Tensor]:
+    def trial(device: torch.device) -> tuple[Tensor, Tensor]:
         from .probe import count_up
 
         with on_device(device):
@@ -96,13 +114,13 @@ def triton_unavailable(device: torch.device) -> str | None:
 
     if device.type != "cuda":
         # Only Triton's interpreter can pass here, which is how the tests run without a GPU.
-        failed = device.type != "cpu" or failure_of_check(trial, 1e-6)
+        failed = device.type != "cpu" or failed_trial(trial, 1e-6, device)
         return (
             f"Triton needs an NVIDIA or AMD GPU, and the device is '{device}'. Use the auto backend."
             if failed
             else None
         )
-    failure = failure_of_check(trial, 1e-6)
+    failure = failed_trial(trial, 1e-6, device)
     return failure and f"Triton {version} imports, but its first launch failed ({failure}). {_toolchain_remedy()}"
 
 
@@ -119,3 +137,7 @@ def triton_declines(call: Call) -> str | None:
             f"{v.shape[3]} for values. Use the auto backend."
         )
     return None
+
+
+def fits_hopper(q: Tensor) -> bool:
+    return q.shape[3] in HOPPER_DIMS and target_of(q.device) == "sm_90"

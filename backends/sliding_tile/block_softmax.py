@@ -16,7 +16,7 @@ from torch import Tensor
 from ..contract import Call
 from ..kernels.launch import COMPILE_OPTIONS, head_constants, kernel_ready, on_device, unit_strides
 from ..kernels.launch_settings import architecture_of
-from ..kernels.support import failure_of_check, trial_call, triton_declines, triton_unavailable
+from ..kernels.support import failed_trial, trial_call, triton_declines, triton_unavailable
 from ..sparse.query_sample import SAMPLED_QUERIES
 
 KERNEL_GROUPS = 16  # summaries of one block: enough for tiles of 1,024 tokens
@@ -99,16 +99,17 @@ def in_triton(q: Tensor, k: Tensor, v: Tensor, keys: Blocks) -> BlockSoftmax:
     return BlockSoftmax(means, log_masses, pooled_scores, pooled_values)
 
 
-@cache
-def _kernel_works(device: torch.device, dtype: torch.dtype, dim: int, pooled: bool) -> bool:
-    def trial() -> tuple[Tensor, Tensor]:
-        call = trial_call(device, dtype, 120, dim)
-        pooling = call.v.new_full((3, 8, 40), 1 / 128) if pooled else None
-        keys = Blocks(torch.arange(120, device=device).flip(0), call.v.new_zeros(3, 40), pooling)
-        inputs = call.q[0, :, :SAMPLED_QUERIES] * call.scale, call.k[0], call.v[0], keys
-        return in_triton(*inputs).means, in_pytorch(*inputs).means
+def _trial(device: torch.device, dtype: torch.dtype, dim: int, pooled: bool) -> tuple[Tensor, Tensor]:
+    call = trial_call(device, dtype, 120, dim)
+    pooling = call.v.new_full((3, 8, 40), 1 / 128) if pooled else None
+    keys = Blocks(torch.arange(120, device=device).flip(0), call.v.new_zeros(3, 40), pooling)
+    inputs = call.q[0, :, :SAMPLED_QUERIES] * call.scale, call.k[0], call.v[0], keys
+    return in_triton(*inputs).means, in_pytorch(*inputs).means
 
-    failure = failure_of_check(trial, 0.04)
+
+@cache  # so that it warns once
+def _kernel_works(device: torch.device, dtype: torch.dtype, dim: int, pooled: bool) -> bool:
+    failure = failed_trial(_trial, 0.04, device, dtype, dim, pooled)
     if failure:
         logging.warning("Windows are chosen in plain PyTorch, which is slower. The kernel's trial failed: %s.", failure)
     return not failure

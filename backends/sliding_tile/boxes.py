@@ -5,13 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from ..caches import cached
 from .geometry import Thw, Tiling, window_starts
-from .plan import CACHED_WINDOWS, QueryGroups
+from .plan import PLAN_BYTES, QueryGroups
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def boxes_of(
     return Boxes(corners.to(device), outer.to(device), (middle[:, None] + inner).flatten().to(device))
 
 
-@lru_cache(CACHED_WINDOWS)
+@cached(PLAN_BYTES)
 def box_batches(tiling: Tiling, extent: Thw, summarize: bool, device: torch.device) -> tuple[BoxBatch, ...]:
     grid_thw = tiling.sequence.grid_thw
     far = None

@@ -3,10 +3,12 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from ..caches import MIB, cached
 
 Thw = tuple[int, int, int]
 
@@ -30,6 +32,11 @@ class TokenSequence:
         return math.prod(self.grid_thw)
 
     @property
+    def video(self) -> range:
+        """The grid's positions in the sequence."""
+        return range(self.before, self.before + self.video_tokens)
+
+    @property
     def tokens(self) -> int:
         return self.before + self.video_tokens + self.after
 
@@ -51,7 +58,7 @@ def axis_visibility(tiles: int, window: int) -> Tensor:
     return (offsets >= 0) & (offsets < window_extent(tiles, window))
 
 
-@lru_cache(maxsize=64)
+@cached(16 * MIB)
 def _places_in_tile(shape: Thw) -> Tensor:
     """(t, h, w): each token's place in an order whose even cuts, the summary groups, are compact.
 
@@ -121,7 +128,8 @@ class Tiling:
         t, h, w = self.axis_tile_sizes
         return (t[:, None, None] * h[:, None] * w).flatten()
 
-    @cached_property
+    @property
+    @cached(64 * MIB)  # not on the tiling, which every plan's cache holds as a key
     def order(self) -> Tensor:
         """Tile order, as positions in the model's sequence: the grid tile by tile, then the global tokens."""
         sequence = self.sequence
@@ -168,7 +176,7 @@ class Tiling:
         return pairs / self.sequence.video_tokens**2
 
 
-@lru_cache(8)
+@cached(4 * MIB)
 def tiling_of(sequence: TokenSequence, tile_thw: Thw, already_tiled: bool = False) -> Tiling:
     """The same object for the same sizes, because a tiling keeps what it has worked out."""
     return Tiling(sequence, tile_thw, already_tiled)

@@ -37,8 +37,9 @@ def _token_sequence(call: Call, grid: Sequence[int], before: int, after: int) ->
     sequence = TokenSequence((t, h, w), _whole_number("before", before, 0), _whole_number("after", after, 0))
     if sequence.tokens != call.q.shape[2]:
         raise ValueError(
-            f"A {t}x{h}x{w} grid with {before} tokens before it and {after} after it makes {sequence.tokens} tokens, and "
-            f"q has {call.q.shape[2]}. Give the grid in tokens, count all others in before or after, and check layout."
+            f"A {t}x{h}x{w} grid with {before} tokens before it and {after} after it makes {sequence.tokens} tokens, "
+            f"and q has {call.q.shape[2]}. "
+            "Give the grid in tokens, count all others in before or after, and check layout."
         )
     return sequence
 

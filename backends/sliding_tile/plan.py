@@ -1,15 +1,15 @@
 """From a window to the lists that executors walk. Built on the CPU, once for each tiling and window."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..caches import MIB, cached
 from .geometry import Thw, Tiling, window_starts
 
-CACHED_WINDOWS = 256  # above the number of windows that `auto` chooses from
+PLAN_BYTES = 160 * MIB  # for one executor's plans; at 720p a window's takes up to about 1 MiB
 ROW_ALIGNMENT = 128  # the largest key block
 
 
@@ -148,7 +148,7 @@ def _key_blocks(groups: QueryGroups, summarize: bool, shape: BlockShape) -> tupl
     return owner[ordered], rows[ordered], words[ordered], whole[ordered]
 
 
-@lru_cache(CACHED_WINDOWS)
+@cached(PLAN_BYTES)
 def block_table(tiling: Tiling, extent: Thw, summarize: bool, shape: BlockShape, device: torch.device) -> BlockTable:
     groups = QueryGroups.of(tiling, extent)
     owner, rows, words, whole = _key_blocks(groups, summarize, shape)

@@ -4,10 +4,10 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 from torch import Tensor
 
+from ..caches import MIB, cached
 from ..contract import Call
 from .geometry import Thw, Tiling
 from .window_errors import window_errors
@@ -83,7 +83,7 @@ def _pareto_fronts(errors: Tensor, costs: Sequence[int]) -> list[list[tuple[int,
     return fronts
 
 
-@lru_cache(maxsize=8)
+@cached(4 * MIB)
 def _candidates(tiling: Tiling) -> tuple[tuple[tuple[int, ...], ...], tuple[Thw, ...], tuple[int, ...]]:
     """The sizes to try on each axis, the windows that they combine to, and the query-key pairs of each."""
     t, h, w = sizes = tuple(map(_axis_sizes, tiling.tiles_thw))

@@ -11,28 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from ..chunks import head_sets
 from ..contract import Call
 from ..kernels.launch import kernel_ready
+from ..masks import HIDDEN, key_bias
 from ..sparse import torch_kernels
 from .geometry import TokenSequence
-from .key_bias import HIDDEN, key_bias
 from .strips import ITEM_QUERIES, Strips, strips_of
 from .tile_call import TileCall
 from .torch_executor import BIAS_SHIFT, GATHER_BYTES, Positions, attend_torch, positions_of
-
-
-def _head_sets(plans: Sequence[Strips], row_bytes: int) -> Iterator[list[int]]:
-    """As many heads as fit, those with long items first: a call that ends on short ones leaves no SM idle."""
-    heads: list[int] = []
-    rows = 0
-    for head in sorted(range(len(plans)), key=lambda head: -plans[head].longest):
-        needed = 2 * (plans[head].key_rows + len(plans[head].queries))
-        if heads and (rows + needed) * row_bytes > GATHER_BYTES:
-            yield heads
-            heads, rows = [], 0
-        heads.append(head)
-        rows += needed
-    yield heads
 
 
 def _gather(sources: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
@@ -103,7 +90,10 @@ def attend_strips(sparse: TileCall) -> Tensor:
         return attend_torch(sparse)
     by_window = {x: strips_of(tiling, tiling.extent(x), sparse.summarize, call.q.device) for x in set(sparse.windows)}
     plans = [by_window[window] for window in sparse.windows]
-    heads_per_kv = call.q.shape[1] // call.k.shape[1]
+    # Long items first: a call that ends on short ones leaves no SM idle.
+    by_length = sorted(range(len(plans)), key=lambda head: -plans[head].longest)
+    gathered_rows = [2 * (plan.key_rows + len(plan.queries)) for plan in plans]
+    sets = head_sets(by_length, gathered_rows.__getitem__, GATHER_BYTES / call.q[0, 0, 0].nbytes)
     out = call.new_output()
     bias = (
         out.new_zeros(len(out), len(positions.others), dtype=torch.float32)
@@ -112,9 +102,9 @@ def attend_strips(sparse: TileCall) -> Tensor:
     )
 
     for entry in range(len(out)):
-        for heads in _head_sets(plans, call.q.shape[3] * call.q.element_size()):
+        for heads in sets:
             q = [call.q[entry, head] for head in heads]
-            k, v = ([x[entry, head // heads_per_kv] for head in heads] for x in (call.k, call.v))
+            k, v = ([x[entry, head // call.heads_per_kv] for head in heads] for x in (call.k, call.v))
             outputs = _attend_heads(sparse, (q, k, v), [plans[head] for head in heads], bias[entry])
             for head, output in zip(heads, outputs, strict=True):
                 out[entry, head].view(torch.int64).index_copy_(0, plans[head].queries, output.view(torch.int64))

@@ -6,14 +6,14 @@ windows along it are ranges of the strip. Gathering each window apart would copy
 
 import itertools
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from ..caches import cached
 from .boxes import Boxes, axis_spans, boxes_of
 from .geometry import Thw, Tiling
-from .plan import CACHED_WINDOWS, QueryGroups, expand_counts
+from .plan import PLAN_BYTES, QueryGroups, expand_counts
 
 ITEM_QUERIES = 128  # the rows that one program of PyTorch's kernels takes, at most
 
@@ -61,7 +61,7 @@ def _key_strips(tiling: Tiling, extent: Thw, device: torch.device) -> tuple[list
     return shapes, starts.movedim(2, along).flatten(), counts.movedim(2, along).flatten()
 
 
-@lru_cache(CACHED_WINDOWS)
+@cached(PLAN_BYTES)
 def strips_of(tiling: Tiling, extent: Thw, summarize: bool, device: torch.device) -> Strips:
     groups = QueryGroups.of(tiling, extent)
     keys, starts, counts = _key_strips(tiling, extent, device)

@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from ..caches import MIB, cached
+from ..chunks import head_sets
+from ..masks import key_bias
 from ..sparse.torch_kernels import attend_boxes
 from .boxes import BoxBatch, box_batches
 from .geometry import Thw, Tiling
-from .key_bias import key_bias
 from .tile_call import TileCall
 
 HEADS_BYTES = 96 << 20  # of one tensor, for the heads that are worked on together
@@ -33,7 +34,7 @@ class Positions:
     padding: Tensor  # True where a row of `pooled` is past its group's end
 
 
-@lru_cache(8)
+@cached(64 * MIB)
 def positions_of(tiling: Tiling, device: torch.device) -> Positions:
     sequence, bounds = tiling.sequence, tiling.summary_bounds
     raster_order = replace(tiling, already_tiled=False).order[: sequence.video_tokens]
@@ -97,31 +98,28 @@ def _attend_batch(q: Tensor, keys: Keys, batch: BoxBatch, positions: Positions, 
         del boxes  # before the next gather, which would double the peak
 
 
-def _head_sets(sparse: TileCall) -> Iterator[tuple[Thw, list[int]]]:
+def _heads_by_window(sparse: TileCall) -> Iterator[tuple[Thw, Sequence[int]]]:
     """Heads that share a window, a few at a time."""
     by_extent = defaultdict(list)
     for head, window in enumerate(sparse.windows):
         by_extent[sparse.tiling.extent(window)].append(head)
-    q = sparse.dense.q
-    most = max(1, HEADS_BYTES // (q[0, 0].numel() * q.element_size()))
-    for extent, heads in by_extent.items():
-        step = math.ceil(len(heads) / math.ceil(len(heads) / most))
-        for first in range(0, len(heads), step):
-            yield extent, heads[first : first + step]
+    head_bytes = sparse.dense.q[0, 0].nbytes
+    for extent, alike in by_extent.items():
+        for heads in head_sets(alike, lambda head: head_bytes, HEADS_BYTES):
+            yield extent, heads
 
 
 def attend_torch(sparse: TileCall) -> Tensor:
     call, tiling = sparse.dense, sparse.tiling
     positions = positions_of(tiling, call.q.device)
     bias = key_bias(call)
-    heads_per_kv = call.q.shape[1] // call.k.shape[1]
     out = call.new_output()
 
-    for extent, heads in _head_sets(sparse):
+    for extent, heads in _heads_by_window(sparse):
         batches = box_batches(tiling, extent, sparse.summarize, out.device)
         for entry in range(len(out)):
             q = torch.stack([call.q[entry, head] for head in heads], 1)
-            k, v = (torch.stack([x[entry, head // heads_per_kv] for head in heads], 1) for x in (call.k, call.v))
+            k, v = (torch.stack([x[entry, head // call.heads_per_kv] for head in heads], 1) for x in (call.k, call.v))
             if bias is not None:
                 for x in (k, v):
                     x.masked_fill_((bias[entry] == -math.inf)[:, None, None], 0)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..caches import MIB, cached
+from ..chunks import head_sets
 from ..contract import Call
 from ..kernels.launch import (
     COMPILE_OPTIONS,
@@ -20,8 +21,8 @@ from ..kernels.launch import (
     unit_strides,
 )
 from ..kernels.launch_settings import Launch, architecture_of
+from ..masks import key_bias
 from .geometry import SUMMARY_TOKENS, Tiling
-from .key_bias import key_bias
 from .plan import BlockShape, BlockTable, PackedRows, block_table
 from .tile_call import TileCall
 
@@ -46,7 +47,7 @@ class Packed:
 Starter = Callable[[int, Packed, dict[str, Any]], None]
 
 
-@lru_cache(8)
+@cached(16 * MIB)
 def pack_tables(tiling: Tiling, device: torch.device) -> tuple[Tensor, Tensor]:
     """Tile order, and the bounds of the groups that one program packs: the summary groups, then the global tokens."""
     sequence = tiling.sequence
@@ -73,15 +74,13 @@ def _masked_keys(sparse: TileCall, order: Tensor, block_keys: int) -> tuple[Tens
     return bias * LOG2_E, order.expand(batch, -1), limits
 
 
-def _deal_heads(tables: Sequence[BlockTable], bytes_per_head: int, q_bytes: int) -> list[list[int]]:
-    """The heads of each pack, heaviest first: a launch that ends on short items leaves no SM idle."""
-    per_pack = max(1, int(max(q_bytes * PACKED_SHARE_OF_Q, SMALL_PACK_BYTES) // bytes_per_head))
-    packs = math.ceil(len(tables) / per_pack)
+def _heads_of_packs(tables: Sequence[BlockTable], bytes_per_head: int, q_bytes: int) -> list[Sequence[int]]:
+    """Heaviest first: a launch that ends on short items leaves no SM idle."""
     by_work = sorted(range(len(tables)), key=lambda head: -tables[head].blocks)
-    return [by_work[first::packs] for first in range(packs)]
+    return head_sets(by_work, lambda head: bytes_per_head, max(q_bytes * PACKED_SHARE_OF_Q, SMALL_PACK_BYTES))
 
 
-def _upload_heads(tables: Sequence[BlockTable], packs: list[list[int]]) -> tuple[Tensor, Sequence[Tensor]]:
+def _upload_heads(tables: Sequence[BlockTable], packs: list[Sequence[int]]) -> tuple[Tensor, Sequence[Tensor]]:
     """The call's distinct tables as one tensor, and each pack's rows that point into it."""
     distinct = {id(table): table.entries for table in tables}
     table_at, total = {}, 0
@@ -130,7 +129,7 @@ def _attend(sparse: TileCall, shape: BlockShape, start: Starter) -> Tensor:
     }
     tables = [by_window[window] for window in sparse.windows]
     bytes_per_head = packing.rows * constants["WIDTH"] * (5 if shape.aligned else 4)
-    packs = _deal_heads(tables, bytes_per_head, q.numel() * q.element_size())
+    packs = _heads_of_packs(tables, bytes_per_head, q.numel() * q.element_size())
     joined, head_rows = _upload_heads(tables, packs)
     order, group_bounds = pack_tables(tiling, q.device)
     packed = _allocate(call, len(packs[0]), packing, constants["WIDTH"])

@@ -6,18 +6,19 @@ window, what its keys add over its summaries. One product with a table of zeros 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..caches import MIB, cached
+from ..chunks import head_chunks
 from ..contract import Call
+from ..masks import key_bias
 from ..sparse.query_sample import sample_positions, upload
 from .block_softmax import Blocks, BlockSoftmax, fastest_method, in_pytorch
 from .geometry import SUMMARY_TOKENS, Tiling, axis_visibility
-from .key_bias import key_bias
 
 HEADS_BYTES = 256 * 2**20  # for the heads that are scored together
 VISIBILITY_BYTES = 48 * 2**20  # for the table of the queries that are scored together
@@ -46,9 +47,12 @@ def window_errors(call: Call, tiling: Tiling, sizes: Sequence[Sequence[int]], su
             pooling = (membership * (bias.exp() * _POOLING_SCALE)[:, None]).to(dtype) if summarize else None
             keys = Blocks(tokens.flatten(), bias.to(dtype), pooling)
             q = (call.q[item][:, rows].float() * call.scale).to(dtype)
-            for q_heads, kv_heads in _head_chunks(call, max(1, HEADS_BYTES // head_bytes)):
-                k, v = call.k[item, kv_heads], call.v[item, kv_heads]
-                totals[q_heads] += _squared_errors(_block_sums(block_softmax(q[q_heads], k, v, keys), keys), visible)
+            for part, chunk in head_chunks(call, max(1, HEADS_BYTES // head_bytes) * call.heads_per_kv):
+                for member in range(call.heads_per_kv):  # one query head for each key head, so no key is copied
+                    q_heads = slice(part.start + member, part.stop, call.heads_per_kv)
+                    softmax = block_softmax(q[q_heads], chunk.k[item], chunk.v[item], keys)
+                    totals[q_heads] += _squared_errors(_block_sums(softmax, keys), visible)
+                    del softmax  # before the next, which would double the peak
     return (totals[:, :-1] / totals[:, -1:].clamp_min(_TINY)).nan_to_num(1 / _TINY, 1 / _TINY)
 
 
@@ -105,7 +109,7 @@ def _visibility(
     return pad(grid, (0, blocks - grid.shape[2]), value=1)
 
 
-@lru_cache(maxsize=12)
+@cached(16 * MIB)
 def _axis_table(tiles: int, sizes: tuple[int, ...]) -> Tensor:
     return torch.stack([axis_visibility(tiles, size) for size in sizes], 1).float()
 
@@ -114,7 +118,7 @@ def _kronecker(a: Tensor, b: Tensor) -> Tensor:
     return (a[:, :, None, :, None] * b[:, None, :, None, :]).flatten(3).flatten(1, 2)
 
 
-@lru_cache(maxsize=4)
+@cached(64 * MIB)
 def _block_tables(tiling: Tiling) -> tuple[Tensor, Tensor, Tensor]:
     """For each place of (blocks, width): its token, whether it is a key, and (blocks, groups, width) its summary."""
     sequence = tiling.sequence
@@ -130,15 +134,6 @@ def _block_tables(tiling: Tiling) -> tuple[Tensor, Tensor, Tensor]:
     part_of_token = pad(part_of_token, (0, sequence.before + sequence.after), value=-1)
     part = torch.full(is_key.shape, -1).masked_scatter(is_key, part_of_token)
     return tokens, is_key, part[:, None] == torch.arange(groups)[:, None]
-
-
-def _head_chunks(call: Call, at_once: int) -> Iterator[tuple[slice, slice]]:
-    """Query heads and their key heads, paired one to one, so that shared keys are never copied."""
-    kv_heads = call.k.shape[1]
-    sharing = call.q.shape[1] // kv_heads
-    for first in range(0, kv_heads, at_once):
-        for member in range(sharing):
-            yield slice(first * sharing + member, (first + at_once) * sharing, sharing), slice(first, first + at_once)
 
 
 def _bytes_per_head(

@@ -1,4 +1,4 @@
-"""How far a sparse call's output is from dense attention, measured on a sample of its video queries."""
+"""How far a sparse call's output is from dense attention, measured on a sample of its queries."""
 
 from dataclasses import replace
 
@@ -7,17 +7,16 @@ from torch import Tensor
 
 from ..contract import Call
 from ..dense.pytorch import PYTORCH
-from ..sliding_tile.geometry import TokenSequence
 from .query_sample import sample_positions, upload
 
 
 @torch.no_grad()
-def sampled_error(call: Call, layout: TokenSequence, output: Tensor, seed: int = 0) -> Tensor:
+def sampled_error(call: Call, queries: range, output: Tensor, seed: int = 0) -> Tensor:
     """The root mean square over heads of the relative L2 error. It stays on the device, so nothing waits for it.
 
-    The sample is not the one that chose the windows, which would flatter them.
+    The sample is drawn from `queries`. It is not the one that planned the call, which would flatter the plan.
     """
-    rows = upload(layout.before + sample_positions(layout.video_tokens, "error", seed), call.q.device)
+    rows = upload(queries.start + sample_positions(len(queries), "error", seed), call.q.device)
     dense = PYTORCH.attend(replace(call, q=call.q[:, :, rows])).float()
     squared_error = (output[:, :, rows] - dense).square().sum((0, 2, 3))
     return (squared_error / dense.square().sum((0, 2, 3)).clamp_min(1e-30)).mean().sqrt()

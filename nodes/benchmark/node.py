@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.caches import release_memory
 from ...backends.contract import Call
 from ...backends.dense import auto, neuron_bmm
 from ...backends.dense.table import BACKENDS
@@ -91,7 +92,7 @@ def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table
             table = table.with_row(contender.name, contender.kind, contender.note, measured, contender.caveat)
             progress.update(1)
     finally:
-        executors.release_caches()
+        release_memory()
         show(table if len(table.rows) == progress.total else table.with_status("stopped early"))
     return table
 

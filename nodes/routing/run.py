@@ -10,8 +10,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from ...backends.caches import release_memory
 from ...backends.contract import Backend
-from ...backends.sliding_tile import executors
 from .. import host
 from ..report import Report, counted
 from ..schedule import Schedule
@@ -97,7 +97,7 @@ class Run:
             finished = True
             return samples
         finally:
-            executors.release_caches()
+            release_memory()
             self._publish(finished)
 
     def apply_model(

@@ -173,7 +173,7 @@ class SparsePass:
         for prompt, each in zip(prompts, used, strict=True):
             self.run.record.add_windows(self.step, layer, each, positive=prompt.positive)
         if self.samples_error:
-            self.errors.append((layer, sampled_error(dense, tiling.sequence, output, self._seed(layer))))
+            self.errors.append((layer, sampled_error(dense, tiling.sequence.video, output, self._seed(layer))))
         return output
 
     def _windows(self, part: Call, tiling: Tiling, layer: int, prompt: Prompt) -> LayerWindows:
