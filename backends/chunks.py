@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 from torch import Tensor
 
-from .contract import Call, Sequences
+from .contract import Call
 from .masks import mask_of_rows
 
 Attend = Callable[[Call], Tensor]
@@ -103,13 +102,3 @@ def in_query_blocks(call: Call, attend: Attend, max_scores: int) -> Tensor:
 def in_chunks(call: Call, attend: Attend, max_scores: int) -> Tensor:
     """Pieces of at most `max_scores` scores, neither causal nor with ALiBi."""
     return in_head_groups(call, lambda group: in_query_blocks(group, attend, max_scores), max_scores)
-
-
-def by_sequence(call: Call, sequences: Sequences, attend: Attend) -> Tensor:
-    output = call.new_output()
-    spans = zip(pairwise(sequences.cu_seqlens_q.tolist()), pairwise(sequences.cu_seqlens_k.tolist()), strict=True)
-    for query_span, key_span in spans:
-        queries, keys = slice(*query_span), slice(*key_span)
-        piece = replace(call, q=call.q[:, :, queries], k=call.k[:, :, keys], v=call.v[:, :, keys])
-        output[:, :, queries] = attend(piece) if score_count(piece) else 0.0
-    return output

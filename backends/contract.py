@@ -1,6 +1,5 @@
-"""What a backend is, and what it is handed. Inside `backends`, tensors are (batch, heads, tokens, dim)."""
+"""What every backend and method is handed. Inside `backends`, tensors are (batch, heads, tokens, dim)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -48,25 +47,3 @@ class Call:
         """Stored token by token, so that the models' (batch, tokens, heads * dim) is a view of it."""
         batch, heads, tokens, _ = self.q.shape
         return self.q.new_empty(batch, tokens, heads, self.v.shape[3]).transpose(1, 2)
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """Where the sequences of a variable-length call lie. They are packed end to end in a `Call` of batch 1."""
-
-    cu_seqlens_q: Tensor  # int32 running totals from 0, on the call's device
-    cu_seqlens_k: Tensor
-    longest_q: int
-    longest_k: int
-
-
-@dataclass(frozen=True)
-class Backend:
-    """A dense backend. Its two questions get None, or a sentence of need, finding and remedy."""
-
-    name: str
-    unavailable: Callable[[torch.device], str | None]
-    declines: Callable[[Call], str | None]
-    attend: Callable[[Call], Tensor]
-    describe: Callable[[Call], str]  # what computes this call, for the report
-    attend_varlen: Callable[[Call, Sequences], Tensor] | None = None  # None: one `attend` for each sequence

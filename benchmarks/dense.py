@@ -14,7 +14,7 @@ from torch import Tensor
 import harness
 import peers
 import reference
-from attention_backends.backends.contract import Backend
+from attention_backends.backends.dense.backend import Backend
 from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.nodes.report import Report
 from attention_backends.nodes.routing.dense_route import DenseRoute

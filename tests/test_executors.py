@@ -9,6 +9,7 @@ import torch
 
 import reference
 from attention_backends.backends.contract import Call
+from attention_backends.backends.kernels import block_launch
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER, Launch
 from attention_backends.backends.sliding_tile import executors, strip_executor, torch_executor, triton_executor
 from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenSequence
@@ -182,7 +183,7 @@ def test_a_late_score_far_above_the_first_blocks(executor, device, jump, monkeyp
     if executor is executors.PORTABLE_8BIT:
         pytest.skip("8 bits cannot resolve scores this large")
     if executor is executors.PORTABLE and not ON_GPU:
-        monkeypatch.setattr(triton_executor, "FIXED_PEAK_DTYPES", HALVES)
+        monkeypatch.setattr(block_launch, "FIXED_PEAK_DTYPES", HALVES)
         launch = Launch(128, 64, 4, 2, fixed_peak=True)
         executor = replace(executor, attend=lambda sparse: triton_executor.attend_portable_with(sparse, launch))
     sparse = make(device, (2, 8, 33), (2, 8, 8), [(1, 1, 3)], after=3, summarize=True)
@@ -209,7 +210,7 @@ def test_offsets_past_32_bits(executor, device):
 
 
 def test_heads_and_boxes_taken_a_few_at_a_time(executor, device, monkeypatch):
-    monkeypatch.setattr(triton_executor, "SMALL_PACK_BYTES", 2 * 512 * 64 * 5)
+    monkeypatch.setattr(block_launch, "SMALL_PACK_BYTES", 2 * 512 * 64 * 5)
     monkeypatch.setattr(torch_executor, "HEADS_BYTES", 1)
     monkeypatch.setattr(torch_executor, "GATHER_BYTES", 1)
     monkeypatch.setattr(strip_executor, "GATHER_BYTES", 2**18)

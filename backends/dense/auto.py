@@ -2,9 +2,10 @@
 
 import torch
 
-from ..contract import Backend, Call
+from ..contract import Call
 from ..kernels.launch_settings import architecture_of
 from . import flash, triton_backends
+from .backend import Backend
 from .npu import NPU
 from .pytorch import PYTORCH, goes_in_chunks, is_small
 

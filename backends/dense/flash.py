@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import chunks
-from ..contract import Backend, Call, Sequences
+from ..contract import Call
 from ..masks import hidden_and_soft
 from ..refusals import not_inference_in
 from . import installed_kernels
+from .backend import Backend
 from .installed_kernels import Kernel, Variant
+from .sequences import Sequences, by_sequence
 
 MAX_HEAD_SIZE = 256
 _REMEDY = (
@@ -138,7 +140,7 @@ def _attend_varlen(call: Call, sequences: Sequences) -> Tensor:
         and bool((totals_q.diff() > 0).all() & (totals_k.diff() > 0).all())
         and installed_kernels.first_working(_variant(call, varlen=True)) is not None
     )
-    return _launch(call, sequences) if in_one_launch else chunks.by_sequence(call, sequences, _attend)
+    return _launch(call, sequences) if in_one_launch else by_sequence(call, sequences, _attend)
 
 
 def _describe(call: Call) -> str:

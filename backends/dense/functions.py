@@ -6,10 +6,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .. import chunks
 from ..checks import check_tensors, make_call
-from ..contract import Backend, BackendError, Call, Sequences
+from ..contract import BackendError, Call
 from . import auto
+from .backend import Backend
+from .sequences import Sequences, by_sequence
 from .table import BACKENDS
 
 
@@ -113,7 +114,7 @@ def varlen_attention(
     sequences = _checked_sequences(call, cu_seqlens_q, cu_seqlens_k)
     chosen = backend_for(backend, call, varlen=True)
     if chosen.attend_varlen is None:
-        output = chunks.by_sequence(call, sequences, chosen.attend)
+        output = by_sequence(call, sequences, chosen.attend)
     else:
         output = chosen.attend_varlen(call, sequences)
     return output[0].transpose(0, 1)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..contract import Call, Sequences
+from ..contract import Call
 from ..kernels.support import WRONG_RESULT, failed_trial, trial_call
 from ..refusals import dtype_name, one_line
 from .pytorch import PYTORCH
+from .sequences import Sequences
 
 _BROKEN, _MISSING = "installed but broken", "not installed"
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import chunks
-from ..contract import Backend, Call
+from ..contract import Call
 from ..masks import additive, blind_rows
 from ..refusals import not_inference_in, one_line
+from .backend import Backend
 
 MAX_SCORES = 2**24  # 64 MiB in float32
 NATIVE_DEVICE_TYPE = "neuron"

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import chunks
-from ..contract import Backend, Call
+from ..contract import Call
 from ..masks import hidden_and_soft
 from ..refusals import not_inference_in, one_line
+from .backend import Backend
 
 DEVICE_TYPE = "npu"
 FUSION, PROMPT_FLASH = "npu_fusion_attention", "npu_prompt_flash_attention"

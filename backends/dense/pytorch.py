@@ -12,9 +12,10 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import chunks
-from ..contract import Backend, Call
+from ..contract import Call
 from ..masks import additive, blind_rows
 from ..refusals import mixed_dtypes
+from .backend import Backend
 
 # So many scores take 128 MiB in float32 when they are stored, and about as long as a launch when they are not.
 SMALL_SCORES = 2**25

@@ -1,6 +1,6 @@
 """Every dense backend. The node's dropdown and the conformance tests follow from this table."""
 
-from ..contract import Backend
+from .backend import Backend
 from .flash import FLASH
 from .neuron_bmm import NEURON_BMM
 from .npu import NPU

@@ -1,4 +1,4 @@
-"""The backends `triton_amd` and `triton_nvidia`: one flash kernel, and on Hopper the sliding-tile kernel as well."""
+"""The backends `triton_amd` and `triton_nvidia`: one flash kernel, and on Hopper the block-list kernel as well."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..contract import Backend, Call, Sequences
+from ..contract import Call
+from ..kernels import block_launch
+from ..kernels.block_plan import dense_plan
 from ..kernels.launch import (
     COMPILE_OPTIONS,
     LOG2_E,
@@ -25,10 +27,9 @@ from ..kernels.support import (
     triton_declines,
     triton_unavailable,
 )
-from ..sliding_tile import executors
-from ..sliding_tile.geometry import DENSE_WINDOW, TokenSequence, tiling_of
-from ..sliding_tile.tile_call import TileCall
 from ..torch_modes import own_dtypes_and_devices
+from .backend import Backend
+from .sequences import Sequences
 
 HOPPER_MIN_TOKENS = 4096  # with fewer tokens, or fewer scores, packing costs more than the Hopper kernel gains
 HOPPER_MIN_SCORES = 2**30
@@ -92,28 +93,37 @@ def _suits_hopper(call: Call) -> bool:
     )
 
 
-def _runs_on_hopper(call: Call) -> bool:
-    return _suits_hopper(call) and executors.hopper_failure(call.q) is None
-
-
-def _attend(call: Call) -> Tensor:
-    if not _runs_on_hopper(call):
-        return _attend_portable(call)
-    _, heads, tokens, _ = call.q.shape
-    tiling = tiling_of(TokenSequence((1, 1, tokens)), (1, 1, tokens))
+def _attend_hopper(call: Call) -> Tensor:
     with own_dtypes_and_devices(call.q.device):
-        return executors.HOPPER.attend(TileCall(call, tiling, (DENSE_WINDOW,) * heads, summarize=False))
+        return block_launch.attend_hopper(call, partial(dense_plan, call))
 
 
-def _trial(device: torch.device, dtype: torch.dtype, dim: int) -> tuple[Tensor, Tensor]:
-    call = trial_call(device, dtype, 150, dim)
+def _trial(device: torch.device, dtype: torch.dtype, dim: int, on_hopper: bool) -> tuple[Tensor, Tensor]:
+    call = trial_call(device, dtype, 900 if on_hopper else 150, dim)
+    if on_hopper:  # one late score that overflows a fixed peak
+        call.q[..., 0], call.k[..., 0] = 0, 0
+        call.q[:, :, 20, 0], call.k[:, :, 800, 0] = 64, 64
     q, k, v = (x.cpu().float() for x in (call.q, call.k, call.v))
-    return _attend_portable(call).cpu(), (q @ k.mT * call.scale).softmax(-1) @ v
+    got = _attend_hopper(call) if on_hopper else _attend_portable(call)
+    return got.cpu(), (q @ k.mT * call.scale).softmax(-1) @ v
+
+
+def _hopper_failure(q: Tensor) -> str | None:
+    failure = failed_trial(_trial, TRIAL_TOLERANCE, q.device, q.dtype, q.shape[3], True)
+    return failure and f"The kernel 'Hopper' failed its trial launch: {failure}."
 
 
 def _portable_failure(q: Tensor) -> str | None:
-    failure = failed_trial(_trial, TRIAL_TOLERANCE, q.device, q.dtype, q.shape[3])
+    failure = failed_trial(_trial, TRIAL_TOLERANCE, q.device, q.dtype, q.shape[3], False)
     return failure and f"The Triton kernel failed its trial launch: {failure}. Update Triton, or choose 'auto'."
+
+
+def _runs_on_hopper(call: Call) -> bool:
+    return _suits_hopper(call) and _hopper_failure(call.q) is None
+
+
+def _attend(call: Call) -> Tensor:
+    return _attend_hopper(call) if _runs_on_hopper(call) else _attend_portable(call)
 
 
 def _declines(call: Call) -> str | None:
@@ -123,12 +133,12 @@ def _declines(call: Call) -> str | None:
 
 
 def _describe(call: Call) -> str:
-    if not call.q.is_cuda:
-        return "portable Triton kernel, in Triton's interpreter"
     if _runs_on_hopper(call):
         return "Hopper kernel"
+    if not call.q.is_cuda:
+        return "portable Triton kernel, in Triton's interpreter"
     portable = f"portable Triton kernel for {target_of(call.q.device)}"
-    return f"{portable}. {executors.hopper_failure(call.q)}" if _suits_hopper(call) else portable
+    return f"{portable}. {_hopper_failure(call.q)}" if _suits_hopper(call) else portable
 
 
 def _unavailable(vendor: str, device: torch.device) -> str | None:

@@ -48,10 +48,6 @@ def _is_on_gpu(q: Tensor) -> bool:
     return q.is_cuda
 
 
-def hopper_failure(q: Tensor) -> str | None:
-    return first_working([HOPPER], PLAIN, _trial, q).note
-
-
 def declines(call: Call) -> str | None:
     """Why no executor can take this call."""
     if call.mask is not None and not call.has_key_mask:

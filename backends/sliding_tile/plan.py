@@ -7,14 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..caches import MIB, cached
+from ..kernels.block_plan import BlockShape, BlockTable, PackedRows
 from .geometry import Thw, Tiling, window_starts
 
 PLAN_BYTES = 160 * MIB  # for one executor's plans; at 720p a window's takes up to about 1 MiB
-ROW_ALIGNMENT = 128  # the largest key block
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def _offsets(counts: Tensor) -> Tensor:
@@ -25,21 +21,6 @@ def expand_counts(counts: Tensor) -> tuple[Tensor, Tensor]:
     """For `counts[i]` things owned by each `i`: every thing's owner, and its rank with that owner."""
     owner = torch.repeat_interleave(counts)
     return owner, torch.arange(len(owner)) - _offsets(counts)[owner]
-
-
-@dataclass(frozen=True)
-class PackedRows:
-    """One head's packed keys: the tokens in tile order, then the summaries, then room for a block to overshoot."""
-
-    summary_row: int
-    summaries: int
-    rows: int
-
-    @staticmethod
-    def of(tiling: Tiling, summarize: bool) -> "PackedRows":
-        summary_row = _round_up(tiling.sequence.tokens, ROW_ALIGNMENT)
-        summaries = len(tiling.summary_tiles) if summarize else 0
-        return PackedRows(summary_row, summaries, _round_up(summary_row + summaries, ROW_ALIGNMENT) + ROW_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -87,23 +68,6 @@ class QueryGroups:
         return ~near
 
 
-@dataclass(frozen=True)
-class BlockShape:
-    queries: int
-    keys: int
-    aligned: bool = False  # key blocks start at multiples of their size, because 8-bit keys have one scale for each
-
-
-@dataclass(frozen=True)
-class BlockTable:
-    """One window's table, in the format of `kernels.block_table`."""
-
-    entries: Tensor
-    items: int
-    long_items: int  # the leading items, whose queries are global and see every key
-    blocks: int  # key blocks over all items: the work
-
-
 def _run_blocks(start: Tensor, end: Tensor, shape: BlockShape) -> tuple[Tensor, Tensor, Tensor]:
     """Cut runs into blocks: each block's run, first row, and words of visibility bits."""
     first = start - start % shape.keys if shape.aligned else start
@@ -121,7 +85,7 @@ def _summary_blocks(groups: QueryGroups, shape: BlockShape) -> tuple[Tensor, Ten
     octets = (far.view(torch.uint8) << torch.arange(8, dtype=torch.uint8)).sum(-1, dtype=torch.uint8)
     words = octets.view(torch.int32).long()
     group, block = words.any(-1).nonzero().unbind(1)
-    return group, PackedRows.of(groups.tiling, True).summary_row + block * shape.keys, words[group, block]
+    return group, PackedRows(groups.tiling.sequence.tokens).summary_row + block * shape.keys, words[group, block]
 
 
 def _key_blocks(groups: QueryGroups, summarize: bool, shape: BlockShape) -> tuple[Tensor, Tensor, Tensor, Tensor]:

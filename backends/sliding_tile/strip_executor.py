@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from ..chunks import head_sets
 from ..contract import Call
@@ -17,9 +16,11 @@ from ..kernels.launch import kernel_ready
 from ..masks import HIDDEN, key_bias
 from ..sparse import torch_kernels
 from .geometry import TokenSequence
+from .positions import Positions, positions_of
 from .strips import ITEM_QUERIES, Strips, strips_of
+from .summaries import pool_summaries
 from .tile_call import TileCall
-from .torch_executor import BIAS_SHIFT, GATHER_BYTES, Positions, attend_torch, positions_of
+from .torch_executor import BIAS_SHIFT, GATHER_BYTES, attend_torch
 
 
 def _gather(sources: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
@@ -63,9 +64,9 @@ def _attend_heads(
     for plan, head_k, head_v, head_q, output, log_total in parts:
         tails, tail_bias = [_global_rows(x, positions, bias) for x in (head_k, head_v)], bias[None]
         if plan.far_summaries is not None:
-            means = (embedding_bag(positions.tile_order, x, positions.group_bounds[:-1]) for x in (head_k, head_v))
+            *means, log_counts = pool_summaries(head_k, head_v, positions, None)
             tails = [torch.cat(pair) for pair in zip(tails, means, strict=True)]
-            summary_bias = positions.group_bounds.diff().float().log().where(plan.far_summaries, -math.inf)
+            summary_bias = log_counts.where(plan.far_summaries, -math.inf)
             tail_bias = torch.cat([bias.expand(len(summary_bias), -1), summary_bias], 1)[plan.groups]
         if tail_bias.numel():
             k, v = (x.expand(len(head_q), 1, -1, -1) for x in tails)

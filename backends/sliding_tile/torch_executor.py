@@ -3,53 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..caches import MIB, cached
 from ..chunks import head_sets
 from ..masks import key_bias
 from ..sparse.torch_kernels import attend_boxes
 from .boxes import BoxBatch, box_batches
-from .geometry import Thw, Tiling
+from .geometry import Thw
+from .positions import Positions, positions_of
+from .summaries import pool_summaries
 from .tile_call import TileCall
 
 HEADS_BYTES = 96 << 20  # of one tensor, for the heads that are worked on together
 GATHER_BYTES = 512 << 20  # of gathered keys and values; less would not fill a large GPU
 # Taken off every bias. It brings a summary's log(64) near zero, where 16 bits hold it precisely.
 BIAS_SHIFT = 4.0
-
-
-@dataclass(frozen=True)
-class Positions:
-    """Places in the model's sequence."""
-
-    grid: Tensor  # of each grid token, in raster order
-    others: Tensor  # of the global tokens
-    tile_order: Tensor  # of the grid tokens, summary group by summary group
-    group_bounds: Tensor  # in `tile_order`
-    pooled: Tensor  # (summaries, longest group) of each group's tokens
-    padding: Tensor  # True where a row of `pooled` is past its group's end
-
-
-@cached(64 * MIB)
-def positions_of(tiling: Tiling, device: torch.device) -> Positions:
-    sequence, bounds = tiling.sequence, tiling.summary_bounds
-    raster_order = replace(tiling, already_tiled=False).order[: sequence.video_tokens]
-    grid = tiling.order[raster_order.argsort()]
-    rows = bounds[:-1, None] + torch.arange(int(bounds.diff().max()))
-    pooled = tiling.order[torch.minimum(rows, bounds[1:, None] - 1)]
-    tensors = (
-        grid,
-        tiling.order[sequence.video_tokens :],
-        tiling.order[: sequence.video_tokens],
-        bounds,
-        pooled,
-        rows >= bounds[1:, None],
-    )
-    return Positions(*(x.to(device) for x in tensors))
 
 
 @dataclass(frozen=True)
@@ -63,15 +34,8 @@ class Keys:
 
 def _with_summaries(keys: Keys, positions: Positions) -> Keys:
     bias = keys.k.new_zeros(len(keys.k), dtype=torch.float32) if keys.bias is None else keys.bias
-    weights = bias[positions.pooled].exp().masked_fill(positions.padding, 0)
-    counts = weights.sum(1, keepdim=True)
-    shares = (weights / counts.clamp(min=1e-30))[:, None]
-
-    def extended(x: Tensor) -> Tensor:
-        members = x.index_select(0, positions.pooled.flatten()).view(*positions.pooled.shape, -1)
-        return torch.cat([x, (shares @ members.float()).to(x.dtype).view(-1, *x.shape[1:])])
-
-    return replace(keys, k=extended(keys.k), v=extended(keys.v), bias=torch.cat([bias, counts[:, 0].log()]))
+    pooled = pool_summaries(keys.k, keys.v, positions, bias)
+    return Keys(*(torch.cat(pair) for pair in zip((keys.k, keys.v, bias), pooled, strict=True)))
 
 
 def _gather(x: Tensor, rows: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...backends.contract import Backend, BackendError, Call
+from ...backends.contract import BackendError, Call
 from ...backends.dense import auto
+from ...backends.dense.backend import Backend
 from ...backends.dense.pytorch import PYTORCH, is_small
 from .host_call import HostCall
 

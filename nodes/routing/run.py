@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...backends.caches import release_memory
-from ...backends.contract import Backend
+from ...backends.dense.backend import Backend
 from .. import host
 from ..report import Report, counted
 from ..schedule import Schedule

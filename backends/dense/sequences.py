@@ -1,0 +1,29 @@
+"""Variable-length calls: several sequences that lie end to end."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from torch import Tensor
+
+from ..chunks import Attend, score_count
+from ..contract import Call
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where the sequences of a variable-length call lie. They are packed end to end in a `Call` of batch 1."""
+
+    cu_seqlens_q: Tensor  # int32 running totals from 0, on the call's device
+    cu_seqlens_k: Tensor
+    longest_q: int
+    longest_k: int
+
+
+def by_sequence(call: Call, sequences: Sequences, attend: Attend) -> Tensor:
+    output = call.new_output()
+    spans = zip(pairwise(sequences.cu_seqlens_q.tolist()), pairwise(sequences.cu_seqlens_k.tolist()), strict=True)
+    for query_span, key_span in spans:
+        queries, keys = slice(*query_span), slice(*key_span)
+        piece = replace(call, q=call.q[:, :, queries], k=call.k[:, :, keys], v=call.v[:, :, keys])
+        output[:, :, queries] = attend(piece) if score_count(piece) else 0.0
+    return output
