@@ -1,0 +1,1 @@
+"""Adaptive sparse attention: single keys, drawn for groups of similar queries."""

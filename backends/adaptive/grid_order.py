@@ -1,0 +1,36 @@
+"""Groups of queries that lie together in the grid: the choice for a head whose scores follow position."""
+
+import torch
+from torch import Tensor
+
+from ..caches import MIB, cached
+from ..kernels.adaptive_constants import GROUP
+from .adaptive_call import AdaptiveCall
+
+SLAB_FRAMES = 4
+
+
+def order_by_place(adaptive: AdaptiveCall, queries: Tensor) -> Tensor:
+    """The ranks of the ordinary `queries`, so that each run of `GROUP` is a compact box. Without a grid, as they come."""
+    if adaptive.grid is None:
+        return torch.arange(len(queries), dtype=torch.int32, device=queries.device)
+    places = _places_on_walk(adaptive.grid, adaptive.before, adaptive.queries, queries.device)
+    return places[queries].argsort().int()
+
+
+@cached(16 * MIB)
+def _places_on_walk(grid: tuple[int, int, int], before: int, tokens: int, device: torch.device) -> Tensor:
+    """A walk to and fro along strips of a few frames and rows. Any stretch of it is compact, on any grid.
+
+    Other tokens come before and after it, in their own order.
+    """
+    frames, height, width = grid
+    slabs = max(1, round(frames / SLAB_FRAMES))
+    strips = max(1, round(height / (GROUP * slabs / frames) ** 0.5))
+    t, h, w = (torch.arange(size, dtype=torch.int32, device=device) for size in grid)
+    slab, strip = (t * slabs // frames)[:, None, None], (h * strips // height)[:, None]
+    strip = slab * strips + torch.where(slab % 2 == 0, strip, strips - 1 - strip)
+    column = strip * width + torch.where(strip % 2 == 0, w, width - 1 - w)
+    places = torch.arange(tokens, dtype=torch.int32, device=device)
+    places[before : before + column.numel()] = before + column.flatten().argsort(stable=True).argsort()
+    return places
