@@ -2,19 +2,19 @@
 
 from .nodes.attention_backend import AttentionBackendPatch
 from .nodes.benchmark.node import AttentionBenchmark
+from .nodes.methods import METHODS
 from .nodes.sliding_tile.preview import register_route
 from .nodes.sliding_tile.strategy_loader import SlidingTileStrategy, register_folder
-from .nodes.sliding_tile.tile_settings import SlidingTileSettings
 
 NODE_CLASS_MAPPINGS = {
     "AttentionBackendPatch": AttentionBackendPatch,
-    "SlidingTileSettings": SlidingTileSettings,
+    **{method.settings_node.__name__: method.settings_node for method in METHODS.values()},
     "SlidingTileStrategy": SlidingTileStrategy,
     "AttentionBenchmark": AttentionBenchmark,
 }
 NODE_DISPLAY_NAME_MAPPINGS = {
     "AttentionBackendPatch": "Attention Backend",
-    "SlidingTileSettings": "Sliding Tile Settings",
+    **{method.settings_node.__name__: method.settings_title for method in METHODS.values()},
     "SlidingTileStrategy": "Load Sliding Tile Strategy",
     "AttentionBenchmark": "Attention Benchmark",
 }

@@ -19,24 +19,19 @@ export function toastNotices(notices) {
   }
 }
 
-/** A line of the report, which reads "topic: finding" or is a plain sentence. */
-function fact(line) {
-  const [, topic, finding] = line.match(/^([^.]*?: )?(.*)$/s);
-  if (topic === "Warning: ") return html("p", { class: "ab-notice" }, finding);
-  return html("p", {}, topic && html("span", { class: "ab-quiet" }, topic), finding);
-}
+const warning = (sentence) => html("p", { class: "ab-notice" }, sentence);
+const fact = ({ topic, finding }) => html("p", {}, topic && html("span", { class: "ab-quiet" }, `${topic}: `), finding);
 
-function samplerRun(text) {
-  const [headline, ...facts] = text.split("\n");
-  return html("section", {}, html("p", { class: "ab-title" }, headline), facts.map(fact));
+function samplerRun({ headline, notices, facts }) {
+  return html("section", {}, html("p", { class: "ab-title" }, headline), notices.map(warning), facts.map(fact));
 }
 
 export function addReport(node) {
   const panel = new Panel(node, "report", { width: 400, height: 48 });
   panel.show(html("p", { class: "ab-quiet" }, NO_REPORT));
-  watchResults(node, ({ text, isEarlier }) => {
+  watchResults(node, ({ runs, isEarlier }) => {
     const age = isEarlier && html("p", { class: "ab-quiet ab-age" }, "From an earlier run");
-    panel.show(age, ...text.split("\n\n").map(samplerRun));
+    panel.show(age, ...runs.map(samplerRun));
     panel.grow(MAX_HEIGHT);
   });
 }

@@ -5,12 +5,15 @@ from typing import Any
 
 from ..backends.contract import BackendError
 from ..backends.dense.table import BACKENDS
-from .routing.families import UnknownLayout, recognise
+from ..backends.sparse.sparse_settings import SparseSettings
+from .methods import METHODS, method_of
+from .routing.families import UnknownSequence, recognise
 from .routing.run import Patch
-from .sliding_tile.tile_settings import SETTINGS_TYPE, Settings
 
 AUTO = "auto"
-SLIDING_TILE = "sliding_tile"
+# Rows that join either table come after these, so that no value ever changes its place.
+_RELEASED_CHOICES = (AUTO, "sliding_tile", "flash", "triton_amd", "triton_nvidia", "npu", "neuron_bmm", "pytorch")
+CHOICES = list(dict.fromkeys([*_RELEASED_CHOICES, *METHODS, *BACKENDS]))
 
 
 class AttentionBackendPatch:
@@ -28,21 +31,23 @@ class AttentionBackendPatch:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         backend = (
             "auto: the fastest exact backend, unless an earlier node or a launch flag has chosen one. "
-            "sliding_tile: sparse attention for video models, faster and approximate. The others are exact, "
-            "and need their hardware."
+            + "".join(f"{name}: {method.summary}. " for name, method in METHODS.items())
+            + "The others are exact, and need their hardware."
         )
         strict = (
             "Off: a backend that this machine lacks gives way to auto, with a notice. "
             "On: that is an error, and so is any call that the backend cannot compute."
         )
-        settings = "From Sliding Tile Settings. Without it, sliding_tile uses that node's defaults."
+        titles = " or ".join(method.settings_title for method in METHODS.values())
+        settings = f"From {titles}, whichever goes with the backend. Without it, that node's defaults apply."
+        settings_types = ",".join(method.settings_node.RETURN_TYPES[0] for method in METHODS.values())
         return {
             "required": {
                 "model": ("MODEL", {"tooltip": "The model to patch."}),
-                "backend": ([AUTO, SLIDING_TILE, *BACKENDS], {"default": AUTO, "tooltip": backend}),
+                "backend": (CHOICES, {"default": AUTO, "tooltip": backend}),
                 "strict": ("BOOLEAN", {"default": False, "tooltip": strict}),
             },
-            "optional": {"settings": (SETTINGS_TYPE, {"tooltip": settings})},
+            "optional": {"settings": (settings_types, {"tooltip": settings})},
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
 
@@ -51,21 +56,23 @@ class AttentionBackendPatch:
         model: Any,
         backend: str = AUTO,
         strict: bool = False,
-        settings: Settings | None = None,
+        settings: SparseSettings | None = None,
         unique_id: str | None = None,
     ) -> tuple[Any]:
         notices = []
-        if backend == SLIDING_TILE:
-            settings = settings or Settings()
-            with suppress(UnknownLayout):  # such a model runs dense, and the report says why
-                settings.check_fit(recognise(model.get_model_object("diffusion_model")))
-        elif settings is not None:
-            unused = f"Sliding Tile Settings do nothing with backend {backend}. Choose sliding_tile, or unlink them."
+        if settings is not None and (owner := method_of(settings)).run.name != backend:
+            unused = (
+                f"{owner.settings_title} do nothing with backend {backend}. Choose {owner.run.name}, or unlink them."
+            )
             if strict:
                 raise ValueError(unused)
             notices.append(unused)
             settings = None
-        dense = None if backend in (AUTO, SLIDING_TILE) else BACKENDS[backend]
+        if backend in METHODS:
+            settings = settings or METHODS[backend].defaults
+            with suppress(UnknownSequence):  # such a model runs dense, and the report says why
+                settings.check_fit(recognise(model.get_model_object("diffusion_model")).size)
+        dense = None if backend == AUTO or backend in METHODS else BACKENDS[backend]
         if dense is not None and (lack := dense.unavailable(model.load_device)) is not None:
             if strict:
                 raise BackendError(f"{backend} cannot run on this machine. {lack} Or turn strict off to use auto.")

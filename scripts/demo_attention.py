@@ -25,7 +25,7 @@ checkout.load_pack()
 from attention_backends.backends import choose_windows, video_attention
 from attention_backends.nodes.attention_backend import AttentionBackendPatch
 from attention_backends.nodes.routing.hook import SLOT
-from attention_backends.nodes.sliding_tile.tile_settings import SlidingTileSettings
+from attention_backends.nodes.sliding_tile.tile_node import SlidingTileSettings
 
 GRID_THW = (21, 30, 52)  # Wan at 832x480 and 81 frames
 TOKENS = math.prod(GRID_THW)

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, WHOLE_AXIS, Tiling, TokenSequence
-from attention_backends.backends.sliding_tile.windows import format_windows, parse_layers, parse_tile, parse_windows
+from attention_backends.backends.sliding_tile.windows import format_windows, parse_tile, parse_windows
+from attention_backends.backends.sparse.layer_list import parse_layers
 
 THREE_HEADS = ((3, 3, 3), (1, 6, 10), (5, 1, 1))
 

@@ -1,33 +1,17 @@
-"""Windows, tiles and layer lists as people type them. Every mistake is a ValueError that says what to type."""
+"""Windows and tiles as people type them. Every mistake is a ValueError that says what to type."""
 
-import itertools
 import operator
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..sparse.typed_text import format_numbers, numbers_in, plain_lines, quoted
 from .geometry import DENSE_WINDOW, WHOLE_AXIS, Thw, Tiling
 
-MAX_CHARACTERS = 50_000
 MAX_HEADS = 1024
-MAX_LAYERS = 1024
 MAX_SIZE = 1024  # of a window in tiles, or of a tile in tokens, on one axis
 
-# What word processors and East Asian keyboards put in place of plain punctuation, beyond what NFKC folds.
-_PUNCTUATION = {
-    **dict.fromkeys(map(ord, "\u00d7\u2715\u2716"), "x"),
-    **dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-"),
-    **dict.fromkeys(map(ord, "'`\u2018\u2019\u201c\u201d"), '"'),
-    **dict.fromkeys(map(ord, "\ufeff\u200b"), ""),
-    ord("\u3001"): ",",
-    **dict.fromkeys(map(ord, "[{"), "("),
-    **dict.fromkeys(map(ord, "]}"), ")"),
-}
-_COMMENT = re.compile(r'(#|//).*|^\s*"""(json|python|text|csv)?\s*$')  # or the fence of a Markdown code block
-_QUOTED_WORD = re.compile(r'"([0-9]+(?:-[0-9]+)?|[*]|rest)"')
 _SIZE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
-_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 # Up to three sizes in brackets, on any number of lines and perhaps after "heads:"; or else text up to a separator.
 _ENTRY = re.compile(r"(?:[^;\n():]*: ?)?\(\s*[^\s,;():]+(?:[\s,]+[^\s,;():]+){0,2}[\s,]*\)|[^;\n()]+")
 _THREE_SIZES = "Type three sizes in the order time, height, width"
@@ -55,7 +39,7 @@ class WindowSpec:
             raise ValueError(f"{counts}, so there is no head {highest}. Type windows for heads 0-{heads - 1} only.")
         windows = tuple(window for head in range(heads) if (window := numbered.get(head, self.rest)))
         if len(windows) < heads:
-            missing = _format_numbers([head for head in range(heads) if head not in numbered])
+            missing = format_numbers([head for head in range(heads) if head not in numbered])
             raise ValueError(f"{counts}. Type windows for heads {missing} too, or add the line 'rest: 3,3,3'.")
         return windows
 
@@ -65,17 +49,17 @@ def parse_windows(windows: str | Sequence[int] | Sequence[Sequence[int]]) -> Win
     if not isinstance(windows, str):
         return _spec_from_sequence(windows)
     entries = list(_entries(windows))
-    if [text for _, text in entries] == ["auto"] or not any(_lines(windows, "windows")):
+    if [text for _, text in entries] == ["auto"] or not any(plain_lines(windows, "windows")):
         return WindowSpec()
     if not entries:
-        raise ValueError(f"windows: {_quote(windows)} holds no window. Type auto, or sizes such as 3,3,3.")
+        raise ValueError(f"windows: {quoted(windows)} holds no window. Type auto, or sizes such as 3,3,3.")
     numbered: dict[int, Thw] = {}
     rest = None
     uses_numbers = False
     for where, text in entries:
         label, colon, sizes = text.rpartition(":")
         if ":" in label:
-            raise ValueError(f"{where}: {_quote(text)} has two colons. Type ; or a new line between windows.")
+            raise ValueError(f"{where}: {quoted(text)} has two colons. Type ; or a new line between windows.")
         window, label = _window(sizes, where), label.strip()
         if label == "rest" or (not colon and len(entries) == 1):
             if rest is not None:
@@ -88,7 +72,7 @@ def parse_windows(windows: str | Sequence[int] | Sequence[Sequence[int]]) -> Win
                 "such as '0-11: 3,3,3', and 'rest: 3,3,3' for the others."
             )
         uses_numbers = bool(colon)
-        for head in _numbers(label if colon else str(len(numbered)), where, "head", MAX_HEADS):
+        for head in numbers_in(label if colon else str(len(numbered)), where, "head", MAX_HEADS):
             if head in numbered:
                 raise ValueError(f"{where}: head {head} already has a window. Type each head once.")
             numbered[head] = window
@@ -102,22 +86,13 @@ def parse_tile(tile: str | Sequence[int]) -> Thw | None:
     remedy = f"{_THREE_SIZES}, each from 1 to {MAX_SIZE} tokens, such as 6,8,8, or type auto."
     if not isinstance(tile, str):
         sizes = _integer_triple(tile)
-    elif (text := " ".join(_lines(tile, "tile")).strip(" ,;")) in ("", "auto"):
+    elif (text := " ".join(plain_lines(tile, "tile")).strip(" ,;")) in ("", "auto"):
         return None
     else:
         sizes = _typed_triple(text)
     if sizes is None or max(sizes) > MAX_SIZE:
-        raise ValueError(f"tile: {_quote(tile)} is not a tile. {remedy}")
+        raise ValueError(f"tile: {quoted(tile)} is not a tile. {remedy}")
     return sizes
-
-
-def parse_layers(text: str) -> frozenset[int]:
-    """Layer numbers such as `0, 38-39`."""
-    layers: set[int] = set()
-    for number, line in enumerate(_lines(text, "dense_layers"), 1):
-        if line != "none":
-            layers.update(_numbers(re.sub(r"[;()]", ",", line), f"dense_layers, line {number}", "layer", MAX_LAYERS))
-    return frozenset(layers)
 
 
 def format_windows(windows: Sequence[Thw], tiling: Tiling) -> str:
@@ -129,21 +104,12 @@ def format_windows(windows: Sequence[Thw], tiling: Tiling) -> str:
         heads_of.setdefault("dense" if text == "*,*,*" else text, []).append(head)
     if len(heads_of) == 1:
         return next(iter(heads_of))
-    return "; ".join(f"{_format_numbers(heads)}: {text}" for text, heads in heads_of.items())
-
-
-def _lines(text: str, name: str) -> list[str]:
-    """Lower-case lines with plain punctuation and without comments."""
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{name}: the text has {len(text):,} characters. Type at most {MAX_CHARACTERS:,}.")
-    plain = unicodedata.normalize("NFKC", text).translate(_PUNCTUATION).lower()
-    lines = (_QUOTED_WORD.sub(r"\1", _COMMENT.sub("", line)) for line in plain.splitlines())
-    return [" ".join(line.replace('"', ";").split()) for line in lines]  # the other quotes enclose a window
+    return "; ".join(f"{format_numbers(heads)}: {text}" for text, heads in heads_of.items())
 
 
 def _entries(text: str) -> Iterator[tuple[str, str]]:
     """Each window's text, with the place to name in a message. Brackets hold a window together across lines."""
-    plain = "\n".join(_lines(text, "windows"))
+    plain = "\n".join(plain_lines(text, "windows"))
     _check_brackets(plain)
     line, position = 1, 0
     for match in _ENTRY.finditer(plain):
@@ -178,7 +144,7 @@ def _window(text: str, where: str) -> Thw:
     window = _typed_triple(text)
     if window is None:
         raise ValueError(
-            f"{where}: {_quote(text)} is not a window. {_THREE_SIZES}, each from 1 to {MAX_SIZE} tiles or * for "
+            f"{where}: {quoted(text)} is not a window. {_THREE_SIZES}, each from 1 to {MAX_SIZE} tiles or * for "
             "the whole axis, such as 3,3,3 or 1,*,*. Put commas between sizes, and ; or a new line between windows."
         )
     return window
@@ -208,39 +174,10 @@ def _spec_from_sequence(windows: Sequence) -> WindowSpec:
         return WindowSpec(rest=window)
     remedy = "Pass text, one (t, h, w) of whole numbers from 1 such as (3, 3, 3), or a list with one for each head."
     if not isinstance(windows, Sequence) or not 0 < len(windows) <= MAX_HEADS:
-        raise ValueError(f"windows: {_quote(windows)} is not a list of 1 to {MAX_HEADS} windows. {remedy}")
+        raise ValueError(f"windows: {quoted(windows)} is not a list of 1 to {MAX_HEADS} windows. {remedy}")
     numbered = []
     for head, sizes in enumerate(windows):
         if (window := _integer_triple(sizes)) is None:
-            raise ValueError(f"windows: entry {head} of {_quote(windows)} is {_quote(sizes)}, not a window. {remedy}")
+            raise ValueError(f"windows: entry {head} of {quoted(windows)} is {quoted(sizes)}, not a window. {remedy}")
         numbered.append((head, window))
     return WindowSpec(tuple(numbered))
-
-
-def _numbers(text: str, where: str, noun: str, limit: int) -> Iterator[int]:
-    """The members of a list such as `0, 38-39`."""
-    # "0 -1" keeps its space: it may mean the first and the last, so it is refused rather than read as 0-1.
-    for word in re.sub(" ?- ", "-", text).replace(",", " ").split():
-        match = _RANGE.fullmatch(word)
-        if match is None:
-            raise ValueError(
-                f"{where}: {_quote(word)} is not a {noun} number or range. "
-                f"Type {noun}s counted from 0, such as 0, 3, 8-11."
-            )
-        first, last = int(match[1]), int(match[2] or match[1])
-        if first > last:
-            raise ValueError(f"{where}: the range {word} runs backwards. Type {last}-{first}.")
-        if last >= limit:
-            raise ValueError(f"{where}: there is no {noun} {last}. Type at most {limit} {noun}s, counted from 0.")
-        yield from range(first, last + 1)
-
-
-def _format_numbers(ascending: Sequence[int]) -> str:
-    groups = itertools.groupby(enumerate(ascending), lambda pair: pair[1] - pair[0])
-    runs = ([number for _, number in group] for _, group in groups)
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-
-
-def _quote(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -2,42 +2,28 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...backends.caches import release_memory
 from ...backends.contract import Call
 from ...backends.dense import auto, neuron_bmm
 from ...backends.dense.table import BACKENDS
-from ...backends.sliding_tile import executors
-from ...backends.sliding_tile.geometry import Tiling, TokenSequence
-from ...backends.sliding_tile.selection import select_windows
-from ...backends.sliding_tile.tile_call import TileCall
 from .. import host
-from ..sliding_tile.tile_settings import Settings
+from ..methods import METHODS
 from .chart import draw_chart
+from .contender import Contender
 from .measure import leading_part, made_up_call, measure
-from .results import Kind, Table
+from .results import Table
 from .shape import AttentionShape, attention_shape
 
 TABLE_EVENT = "attention_backends.benchmark"
 WORKING_COPIES = 8  # of q: the inputs, the output, and room for a backend's own buffers
 # A video has thousands of these blocks. Timing all would outlast the other backends, with no way to cancel.
 TIMED_BMM_SCORES = 8 * neuron_bmm.MAX_SCORES
-
-
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    kind: Kind
-    note: str
-    attend: Callable[[], Tensor] | None = None  # None: it cannot run, and `note` says why
-    part: Call | None = None  # what `attend` computes, if not the whole call
-    caveat: str = ""  # what its figures must not be read without
 
 
 class AttentionBenchmark:
@@ -79,7 +65,7 @@ def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table
 
     free_memory(WORKING_COPIES * shape.bytes_of_q, device)
     call = made_up_call(shape, device)
-    progress = ProgressBar(len(BACKENDS) + 2)
+    progress = ProgressBar(1 + len(BACKENDS) + len(METHODS))
     table = Table(str(shape), f"One attention call on {_device_name(device)}")
     try:
         for contender in _contenders(call, shape):
@@ -114,27 +100,8 @@ def _contenders(call: Call, shape: AttentionShape) -> Iterator[Contender]:
             note += " The choice of auto." if backend is chosen else ""
             caveat = "" if part is call else "Estimated from a part of the call."
             yield Contender(name, "dense", note, partial(backend.attend, part), part, caveat)
-    yield _sliding_tile(call, shape)
-
-
-def _sliding_tile(call: Call, shape: AttentionShape) -> Contender:
-    if not shape.takes_tiles:
-        reason = "sliding_tile needs a video model that this pack knows, and this is none. Use a dense backend."
-        return Contender("sliding_tile", "sparse", reason)
-    defaults = Settings()
-    tiling = Tiling(TokenSequence(shape.grid_thw), defaults.tile_for(shape.grid_thw))
-    windows = select_windows(call, tiling, defaults.density, defaults.summarize)
-    sparse = TileCall(call, tiling, windows, defaults.summarize)
-    executor = executors.choose(sparse)
-    density = sum(map(tiling.density, windows)) / len(windows)
-    note = f"Executor: {executor.name}. {executor.note or ''}".strip()
-    caveat = (
-        f"Density {density:.2f}, without the time to choose windows. "
-        "Its error is for made-up data; a run reports the real one."
-    )
-    if shape.tokens < defaults.min_tokens:
-        caveat += " At this size a run stays dense, unless you lower min_tokens."
-    return Contender("sliding_tile", "sparse", note, partial(executor.attend, sparse), caveat=caveat)
+    for method in METHODS.values():
+        yield method.contender(call, shape)
 
 
 def _device_name(device: torch.device) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from ...backends.refusals import dtype_name
 from ...backends.sliding_tile.geometry import Thw
-from ..routing.families import UnknownLayout, recognise
+from ..routing.families import UnknownSequence, recognise
 
 # What ComfyUI's models call these numbers.
 _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")
@@ -24,7 +24,7 @@ class AttentionShape:
     head_dim: int
     grid_thw: Thw
     dtype: torch.dtype
-    takes_tiles: bool = True  # whether sliding tiles know the model
+    is_known_video: bool = True  # whether the family table has the model as one
 
     @property
     def tokens(self) -> int:
@@ -67,7 +67,7 @@ def attention_shape(model: Any, latent: dict[str, Any]) -> AttentionShape:
 def _is_known_family(network: Any) -> bool:
     try:
         recognise(network)
-    except UnknownLayout:
+    except UnknownSequence:
         return False
     return True
 

@@ -10,7 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from ...backends.contract import BackendError, Call
 from ...backends.dense import auto
 from ...backends.dense.backend import Backend
-from ...backends.dense.pytorch import PYTORCH, is_small
+from ...backends.dense.pytorch import PYTORCH, is_plain_sdpa
+from ...backends.kernels.launch import starts_aligned
 from .host_call import HostCall
 
 Geometry = tuple[torch.Size, tuple[int, ...]]  # shape and strides
@@ -30,7 +31,7 @@ class Decision:
 
     def attend(self, call: HostCall) -> Tensor:
         q, k, v = call.q.as_strided(*self.q), call.k.as_strided(*self.k), call.v.as_strided(*self.v)
-        if self.is_plain_sdpa:
+        if self.is_plain_sdpa and starts_aligned(q, k, v):
             return scaled_dot_product_attention(q, k, v, scale=self.scale)
         return self.backend.attend(Call(q, k, v, self.scale))
 
@@ -59,8 +60,8 @@ class DenseRoute:
         description = backend.describe(dense) if self.backend else auto.describe(backend, dense)
         if kind is not None:
             q, k, v = ((x.shape, x.stride()) for x in (dense.q, dense.k, dense.v))
-            is_plain_sdpa = backend is PYTORCH and is_small(dense) and dense.q.shape[1] == dense.k.shape[1]
-            self._decisions[kind] = Decision(backend, description, q, k, v, dense.scale, is_plain_sdpa)
+            is_plain = backend is PYTORCH and is_plain_sdpa(dense)
+            self._decisions[kind] = Decision(backend, description, q, k, v, dense.scale, is_plain)
         return call.to_host(backend.attend(dense)), description
 
     def _decline(self, refusal: str) -> str:

@@ -6,44 +6,20 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from ...backends.sliding_tile.geometry import Thw, TokenSequence
+from ...backends.sliding_tile.geometry import Thw
+from ...backends.sparse.model_call import ExpectedSequence, ModelSize
 
 Conds = Mapping[str, Any]  # the keywords of one model call
 
 
-class UnknownLayout(Exception):
+class UnknownSequence(Exception):
     """The video tokens cannot be found with certainty. The message says why."""
-
-
-@dataclass(frozen=True)
-class VideoSequence:
-    """The self-attention sequence that one model call is expected to make."""
-
-    grid_thw: Thw
-    before: int | None = 0  # None, on one side at most: whatever else the call holds
-    after: int | None = 0
-    text: range = range(0)  # the prompt's positions, if it takes part
-    lookalikes: tuple[int, ...] = ()  # key counts of the model's other attention calls
-    head_dim: int | None = None  # given where another stream differs from the video only by this
-    repeated_layers: tuple[int, ...] = ()  # a layer is listed once for each further call that it makes
-
-    @property
-    def known_tokens(self) -> int:
-        return (self.before or 0) + math.prod(self.grid_thw) + (self.after or 0)
-
-    def layout(self, tokens: int) -> TokenSequence | None:
-        """The layout of a call of this length, if it can be that sequence."""
-        spare = tokens - self.known_tokens
-        if spare < 0 or (spare > 0 and None not in (self.before, self.after)):
-            return None
-        before, after = (spare if side is None else side for side in (self.before, self.after))
-        return TokenSequence(self.grid_thw, before, after)
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
-    read: Callable[[Any, Sequence[int], Conds], VideoSequence]  # from the network, the latent's shape and the conds
+    read: Callable[[Any, Sequence[int], Conds], ExpectedSequence]  # from the network, the latent's shape and the conds
     blocks: tuple[str, ...] = ("blocks",)  # the network's lists of blocks: double ones, then any single ones
     heads: str = "num_heads"
 
@@ -58,11 +34,15 @@ class VideoModel:
     double_layers: int
     heads: int
 
-    def sequence(self, latent_shape: Sequence[int], conds: Conds) -> VideoSequence:
+    @property
+    def size(self) -> ModelSize:
+        return ModelSize(self.family.name, self.layers, self.heads)
+
+    def sequence(self, latent_shape: Sequence[int], conds: Conds) -> ExpectedSequence:
         # Models that also make sound get both latents packed into one row.
         shape = conds.get("latent_shapes", [latent_shape])[0]
         if len(shape) != 5:
-            raise UnknownLayout("the latent is not a video")
+            raise UnknownSequence("the latent is not a video")
         try:
             return self.family.read(self.network, shape, conds)
         except AttributeError as error:
@@ -74,7 +54,7 @@ def recognise(network: Any) -> VideoModel:
     network = getattr(network, "_orig_mod", network)  # inside torch.compile's wrapper
     family = FAMILIES.get(type(network).__name__)
     if family is None:
-        raise UnknownLayout(f"sliding tiles do not know this model ({type(network).__name__})")
+        raise UnknownSequence(f"sliding tiles do not know this model ({type(network).__name__})")
     try:
         depths = [len(getattr(network, name)) for name in family.blocks]
         return VideoModel(family, network, sum(depths), depths[0], attrgetter(family.heads)(network))
@@ -82,8 +62,8 @@ def recognise(network: Any) -> VideoModel:
         raise _built_differently(family) from error
 
 
-def _built_differently(family: Family) -> UnknownLayout:
-    return UnknownLayout(f"this ComfyUI builds {family.name} in a way that the pack does not know")
+def _built_differently(family: Family) -> UnknownSequence:
+    return UnknownSequence(f"this ComfyUI builds {family.name} in a way that the pack does not know")
 
 
 def _grid(shape: Sequence[int], patch: Sequence[int]) -> Thw:
@@ -99,12 +79,12 @@ def _length(conds: Conds, name: str = "c_crossattn") -> int:
     return 0 if conds.get(name) is None else conds[name].shape[1]
 
 
-def _video_alone(shape: Sequence[int], patch: Sequence[int], conds: Conds) -> VideoSequence:
+def _video_alone(shape: Sequence[int], patch: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Text and images enter through cross-attention."""
-    return VideoSequence(_grid(shape, patch), lookalikes=(_length(conds), _length(conds, "clip_fea")))
+    return ExpectedSequence(_grid(shape, patch), lookalikes=(_length(conds), _length(conds, "clip_fea")))
 
 
-def _wan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _wan(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """[Fun-Control's reference frame], video, [Phantom's frames], [Bernini's references]."""
     video = _video_alone(shape, network.patch_size, conds)
     reference = conds.get("reference_latent") if network.ref_conv is not None else None
@@ -113,17 +93,17 @@ def _wan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
     return replace(video, before=before, after=after)
 
 
-def _with_reference_frame(sequence: VideoSequence) -> VideoSequence:
+def _with_reference_frame(sequence: ExpectedSequence) -> ExpectedSequence:
     """The latent's first frame is a reference image, which every later frame has to see."""
     t, h, w = sequence.grid_thw
     return sequence if t == 1 else replace(sequence, grid_thw=(t - 1, h, w), before=(sequence.before or 0) + h * w)
 
 
-def _wan_animate(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _wan_animate(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     return _with_reference_frame(_wan(network, shape, conds))
 
 
-def _wan_vace(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _wan_vace(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """[Reference], video. A VACE block follows some of the main blocks, once for each control video."""
     controls = conds["vace_context"]  # (batch, controls, channels, T, H, W)
     repeated = tuple(network.vace_layers_mapping) * controls.shape[1]
@@ -133,18 +113,18 @@ def _wan_vace(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence
     return _with_reference_frame(sequence) if has_reference else sequence
 
 
-def _wan_video_first(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _wan_video_first(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Video, then reference and motion tokens, which need not be whole frames."""
     return replace(_video_alone(shape, network.patch_size, conds), after=None)
 
 
-def _wan_scail(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _wan_scail(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Reference frames, video, pose tokens."""
     before = _latent_tokens(network.patch_size, conds.get("reference_latent"))
     return replace(_wan_video_first(network, shape, conds), before=before)
 
 
-def _hunyuan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _hunyuan(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """[Vision], text and [ByT5], then [reference] and video. Older hosts put the first group last."""
     grid, text = _grid(shape, network.patch_size), _length(conds)
     vision = _length(conds, "clip_fea")
@@ -153,23 +133,23 @@ def _hunyuan(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
     reference = _latent_tokens(network.patch_size, conds.get("ref_latent"))
     if getattr(network.double_blocks[0], "flipped_img_txt", False):
         text_start += reference + math.prod(grid)
-        return VideoSequence(grid, reference, vision + byt5 + text, range(text_start, text_start + text))
-    return VideoSequence(grid, vision + byt5 + text + reference, 0, range(text_start, text_start + text))
+        return ExpectedSequence(grid, reference, vision + byt5 + text, range(text_start, text_start + text))
+    return ExpectedSequence(grid, vision + byt5 + text + reference, 0, range(text_start, text_start + text))
 
 
-def _minimax_h3(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _minimax_h3(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Text, [keyframes or references], audio, video."""
     payload = conds.get("minimax_payload", {})
     packed, tags = payload.get("layout"), payload.get("text_token_tags")
     if packed is not None and packed.segments[-1][2] != "video":
-        raise UnknownLayout("this MiniMax H3 does not keep its video tokens last")
+        raise UnknownSequence("this MiniMax H3 does not keep its video tokens last")
     # The text encoder puts the tokens of any pictures, tagged 0, ahead of the prompt.
     pictures = [] if tags is None else (tags.flatten() == 0).nonzero()
     text = range(int(pictures[-1]) + 1 if len(pictures) else 0, _length(conds))
-    return VideoSequence(_grid(shape, network.patch_size), before=None, text=text, lookalikes=(text.stop,))
+    return ExpectedSequence(_grid(shape, network.patch_size), before=None, text=text, lookalikes=(text.stop,))
 
 
-def _ltx(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _ltx(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Guides are the latent's last frames, wherever they belong in time, and may lose tokens."""
     video = replace(_video_alone(shape, (1, 1, 1), conds), head_dim=network.transformer_blocks[0].attn1.dim_head)
     if conds.get("keyframe_idxs") is None:
@@ -177,29 +157,29 @@ def _ltx(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
     t, h, w = video.grid_thw
     guide_frames, remainder = divmod(conds["keyframe_idxs"].shape[2], h * w)
     if remainder or guide_frames >= t:
-        raise UnknownLayout("the LTX guides are not whole frames behind the video")
+        raise UnknownSequence("the LTX guides are not whole frames behind the video")
     return replace(video, grid_thw=(t - guide_frames, h, w), after=None)
 
 
-def _mochi(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _mochi(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Video, then the text without its padding."""
     grid = _grid(shape, (1, network.patch_size, network.patch_size))
     text = min(_length(conds), conds.get("num_tokens", _length(conds)))
-    return VideoSequence(grid, after=text, text=range(math.prod(grid), math.prod(grid) + text))
+    return ExpectedSequence(grid, after=text, text=range(math.prod(grid), math.prod(grid) + text))
 
 
-def _cosmos(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _cosmos(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     return _video_alone(shape, (network.patch_temporal, network.patch_spatial, network.patch_spatial), conds)
 
 
-def _kandinsky(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _kandinsky(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     return _video_alone(shape, network.patch_size, conds)
 
 
-def _cogvideox(network: Any, shape: Sequence[int], conds: Conds) -> VideoSequence:
+def _cogvideox(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Text, then video. Version 1.5 joins two frames in a token."""
     grid = _grid(shape, (network.patch_size_t or 1, network.patch_size, network.patch_size))
-    return VideoSequence(grid, before=_length(conds), text=range(_length(conds)))
+    return ExpectedSequence(grid, before=_length(conds), text=range(_length(conds)))
 
 
 # By the class name of ComfyUI's `diffusion_model`.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.sparse.method import SparsePass
+from ...backends.sparse.report import Report
 from .. import host
-from ..report import Report
 from .dense_route import DenseRoute
 from .host_call import Attention, HostCall
-from .sparse_route import SparsePass
 
 SLOT = "optimized_attention_override"
 CHUNKED_SLOT = "chunked_attention_override"
@@ -22,7 +22,10 @@ EARLIER_NODE = "the earlier Attention Backend node"
 class Router:
     """One node's part in one model call. It travels in that call's options, so threads share nothing."""
 
-    def __init__(self, report: Report, dense: DenseRoute, sparse: SparsePass | None) -> None:
+    def __init__(
+        self, report: Report, dense: DenseRoute, sparse: SparsePass[Any] | None, double_layers: int = 0
+    ) -> None:
+        self.double_layers = double_layers
         self.report = report
         self.dense = dense
         self.sparse = sparse
@@ -54,7 +57,7 @@ class Router:
 
     def _compute(self, call: HostCall) -> Tensor | str:
         """The output, or why the call is passed on."""
-        outcome = "" if self.sparse is None else self.sparse.attend(call)
+        outcome = "" if self.sparse is None else self.sparse.attend(call, self._layer(call))
         if isinstance(outcome, Tensor):
             return outcome
         if self.dense.backend is None and (self.earlier or self.other_override or host.is_users_choice(call.func)):
@@ -65,6 +68,12 @@ class Router:
         output, description = computed
         self.report.count(description, outcome)
         return output
+
+    def _layer(self, call: HostCall) -> int | None:
+        options = call.keywords["transformer_options"]
+        if (index := options.get("block_index")) is None:
+            return None
+        return index + (self.double_layers if options.get("block_type") == "single" else 0)
 
     def _pass_on(self, call: HostCall, reason: str) -> Tensor:
         if self.earlier is not None:

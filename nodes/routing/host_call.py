@@ -44,7 +44,7 @@ class HostCall:
 
     def to_call(self) -> Call:
         """Views of the same tensors. Raises ValueError if they make no attention call that a backend knows."""
-        q, k, v, mask = self.q, self.k, self.v, self.keywords.get("mask")
+        q, k, v, mask = self.q, self.k, self.v, self._mask_with_hidden_keys()
         if not self.keywords.get("skip_reshape"):
             dim = self.head_dim
             q, k, v = (x.view(*x.shape[:2], x.shape[2] // dim, dim).transpose(1, 2) for x in (q, k, v))
@@ -61,17 +61,17 @@ class HostCall:
             return self.func(self.q, self.k, self.v, self.heads, **self.keywords)
         return override(self.func, self.q, self.k, self.v, self.heads, **self.keywords)
 
-    def with_keys_masked(self) -> "HostCall":
-        """For sliding tiles, which need every token in its place."""
-        if not self.hidden_keys:
-            return self
+    def _mask_with_hidden_keys(self) -> Tensor | None:
+        """For a sparse method, which needs every token in its place."""
         mask = self.keywords.get("mask")
+        if not self.hidden_keys:
+            return mask
         if mask is None:
             mask = torch.ones(1, 1, self.keys, dtype=torch.bool, device=self.k.device)
         mask = mask.expand(*mask.shape[:-1], self.keys).clone()
         hidden = False if mask.dtype == torch.bool else -torch.inf
         mask[..., self.hidden_keys.start : self.hidden_keys.stop] = hidden
-        return replace(self, keywords=self.keywords | {"mask": mask}, hidden_keys=range(0))
+        return mask
 
     def with_keys_removed(self) -> "HostCall":
         """For dense kernels, of which the fastest take no mask."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 from weakref import WeakSet
 
@@ -12,15 +12,17 @@ from torch import Tensor
 
 from ...backends.caches import release_memory
 from ...backends.dense.backend import Backend
+from ...backends.sparse.method import SparsePass
+from ...backends.sparse.model_call import ExpectedSequence, ModelCall, Prompt
+from ...backends.sparse.report import Report, Summary
+from ...backends.sparse.schedule import Schedule
+from ...backends.sparse.sparse_settings import SparseSettings
 from .. import host
-from ..report import Report, counted
-from ..schedule import Schedule
-from ..sliding_tile.tile_settings import Settings
+from ..methods import METHODS, method_of
 from .dense_route import DenseRoute
-from .families import Conds, UnknownLayout, recognise
+from .families import Conds, UnknownSequence, recognise
 from .hook import Router, override_name
 from .host_call import Attention
-from .sparse_route import NOT_VIDEO, OUTSIDE_SCHEDULE, SparsePass, SparseRun
 
 WRAPPER_KEY = "attention_backends"
 REPORT_EVENT = "attention_backends.report"
@@ -40,11 +42,11 @@ class Patch:
 
     choice: str  # as in the dropdown
     backend: Backend | None  # None: dense calls go where auto sends them
-    settings: Settings | None  # None: nothing is sparse
+    settings: SparseSettings | None  # None: nothing is sparse
     strict: bool
     notices: tuple[str, ...]
     node_id: str | None
-    shown: list[tuple[str | None, str]] = field(default_factory=list)  # the last prompt's id and reports
+    shown: list[tuple[str | None, Summary]] = field(default_factory=list)  # the last prompt's id and reports
 
     def install(self, model: Any) -> Any:
         from comfy.patcher_extension import WrappersMP
@@ -81,7 +83,7 @@ class Run:
         if patch.settings is not None:
             sampling = self.patcher.get_model_object("model_sampling")
             schedule = Schedule(sigmas.tolist(), sampling.percent_to_sigma)
-            self.sparse = SparseRun(patch.settings, schedule, self.report, patch.strict)
+            self.sparse = method_of(patch.settings).run(patch.settings, schedule, self.report, patch.strict)
         self.has_steps = len(sigmas) > 1
         self.has_later_node = False
         self.other_override: Attention | None = None
@@ -114,8 +116,8 @@ class Run:
         """The hook is filled here and not when the node runs, so that no later node can push it out."""
         network, all_conds = apply.class_obj.diffusion_model, conds | {"c_crossattn": c_crossattn}
         options = transformer_options or {}
-        sparse = self._sparse_pass(network, x, t, all_conds, options)
-        router = Router(self.report, self.dense, sparse)
+        sparse, double_layers = self._sparse_pass(network, x, t, all_conds, options)
+        router = Router(self.report, self.dense, sparse, double_layers)
         options = router.install(options)
         self.other_override = router.other_override
         # Each attempt gets a copy, since models write their block number into the options.
@@ -138,18 +140,20 @@ class Run:
 
     def _sparse_pass(
         self, network: Any, x: Tensor, sigma: Tensor, conds: Conds, options: dict[str, Any]
-    ) -> SparsePass | None:
+    ) -> tuple[SparsePass[Any] | None, int]:
         if self.sparse is None:
-            return None
+            return None, 0
+        model = None
         try:
             model = recognise(network)
-            sequence = model.sequence(x.shape, conds)
-        except UnknownLayout as unknown:
-            self.report.warn(f"Attention stayed dense, because {unknown}.")
-            return None
-        self.sparse.settings.check_fit(model)  # a guider may bring a second model, which the node never saw
-        self.sparse.record.videos.add((sequence.grid_thw, model.heads))
-        return SparsePass(self.sparse, model, sequence, float(sigma.max()), options)
+            sequence: ExpectedSequence | str = model.sequence(x.shape, conds)
+            self.sparse.settings.check_fit(model.size)  # a guider may bring a second model, which the node never saw
+        except UnknownSequence as unknown:
+            sequence = str(unknown)
+        kinds = options.get("cond_or_uncond", [0])
+        prompts = (Prompt(key, kind == 0) for key, kind in zip(options.get("uuids", kinds), kinds, strict=False))
+        model_call = ModelCall(model.size if model else None, sequence, float(sigma.max()), tuple(prompts))
+        return self.sparse.start(model_call), model.double_layers if model else 0
 
     def _graph_is_unchecked(self, x: Tensor, conds: Conds) -> bool:
         """TorchCompileModel drops its guards on the options, so a graph made without the hook is used again.
@@ -178,35 +182,31 @@ class Run:
             )
         elif patch.backend is not None and "" not in reasons:
             report.warn(f"{patch.choice} could take none of this model's calls. The report gives the reasons.")
-        elif self.sparse is not None and self.sparse.reached_schedule and not self.sparse.record.steps:
-            why = "; ".join(sorted(reasons - {NOT_VIDEO, OUTSIDE_SCHEDULE}))
+        elif self.sparse is not None and self.sparse.reached_schedule and not self.sparse.sparse_steps:
+            why = "; ".join(sorted(reasons - self.sparse.routine_reasons))
             report.warn(f"No call was sparse: {why or TAKEN_ELSEWHERE}")
         # Of two chained samplers, one may well have no sparse step.
-        elif self.sparse is not None and self.sparse.misses_whole_schedule():
+        elif self.sparse is not None and self.sparse.misses_whole_schedule:
             report.warn("No call was sparse: no step lies between start_percent and end_percent. Set them wider apart.")
 
     def _publish(self, finished: bool) -> None:
         patch, report, sparse = self.patch, self.report, self.sparse
         if finished and self.has_steps:
             self._warn_of_no_effect()
-            if sparse is not None:
-                sparse.note_unused_text_length()
-        headline = f"Attention Backend: {patch.choice}, {counted(report.calls.total(), 'call')}"
-        lines = [headline + ("" if finished else ", stopped early"), *report.lines()]
-        if sparse is not None:
-            lines += sparse.record.lines(sparse.schedule.steps)
-        text = "\n".join(lines)
+        summary = report.summary(patch.choice, finished, *(sparse.facts() if sparse else ()))
         # One node may feed several samplers of a prompt, and shows them all.
         prompt = host.prompt_id()
-        patch.shown[:] = [*(entry for entry in patch.shown if prompt and entry[0] == prompt), (prompt, text)]
+        patch.shown[:] = [*(entry for entry in patch.shown if prompt and entry[0] == prompt), (prompt, summary)]
         event = {
             "node": patch.node_id,
             "prompt": prompt,
-            "text": "\n\n".join(text for _, text in patch.shown),
-            "notices": list(report.notices),
-            "sliding_tile": sparse and sparse.record.picture(),
+            "text": "\n\n".join(str(each) for _, each in patch.shown),
+            "runs": [asdict(each) for _, each in patch.shown],
+            "notices": list(summary.notices),
+            **dict.fromkeys(METHODS),
+            **({sparse.name: sparse.details()} if sparse else {}),
         }
-        logger.log(logging.WARNING if report.notices else logging.INFO, text, extra={"report": event})
+        logger.log(logging.WARNING if summary.notices else logging.INFO, str(summary), extra={"report": event})
         host.send_to_editor(REPORT_EVENT, event)
 
 
@@ -214,5 +214,5 @@ def _missed_hook(router: Router, network: Any, x: Tensor, conds: Conds) -> bool:
     try:
         # Where only the blocks are compiled, a text refiner still reaches the hook.
         return router.most_keys < math.prod(recognise(network).sequence(x.shape, conds).grid_thw)
-    except UnknownLayout:
+    except UnknownSequence:
         return router.most_keys == 0

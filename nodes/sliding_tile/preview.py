@@ -7,12 +7,12 @@ from ...backends.sliding_tile.windows import (
     MAX_HEADS,
     WindowSpec,
     format_windows,
-    parse_layers,
     parse_tile,
     parse_windows,
 )
+from ...backends.sparse.layer_list import parse_layers
 from .. import host
-from .tile_settings import Settings
+from .tile_settings import TileSettings
 
 ROUTE = "/attention_backends/preview"
 EXAMPLE_GRID: Thw = (21, 45, 80)  # Wan at 720p and 81 frames, drawn until a run has shown the real grid
@@ -30,9 +30,9 @@ def describe_picture(
     grid_t, grid_h, grid_w = map(int, grid)
     if not (0 < min(grid) <= max(grid) <= MAX_GRID_AXIS and 0 <= heads <= MAX_HEADS):
         raise ValueError(f"The picture shows at most {MAX_GRID_AXIS} tokens on an axis, and {MAX_HEADS} heads.")
-    layout = TokenSequence((grid_t, grid_h, grid_w))
+    sequence = TokenSequence((grid_t, grid_h, grid_w))
     spec = parse_windows(windows)
-    tiling = Tiling(layout, Settings(windows=spec, tile=parse_tile(tile)).tile_for(layout.grid_thw))
+    tiling = Tiling(sequence, TileSettings(windows=spec, tile=parse_tile(tile)).tile_for(sequence.grid_thw))
     parse_layers(dense_layers)
 
     labelled, mistake = _typed_heads(spec), None
@@ -48,7 +48,7 @@ def describe_picture(
     shapes = {extent: _describe_window(extent, tiling) for extent in set(extents)}
     densities = [shapes[extent]["density"] for extent in extents]
     return {
-        "grid": layout.grid_thw,
+        "grid": sequence.grid_thw,
         "tile": tiling.tile_thw,
         "auto": spec.is_auto,
         "heads": [{"label": label, **shapes[extent]} for (label, _), extent in zip(labelled, extents, strict=True)],

@@ -67,8 +67,8 @@ def test_the_shape_is_that_of_the_models_longest_call_without_its_prompt(family)
     heads, head_dim, tokens = max(self_attention_calls(tiny), key=lambda call: call[2])
     others = tiny_models.TEXT if family in ("flux", "qwen_image") else tiny.before + tiny.after
     assert (shape.heads, shape.head_dim, shape.tokens) == (heads, head_dim, tokens - others)
-    assert shape.takes_tiles == (family not in tiny_models.IMAGE)
-    assert shape.grid_thw == tiny.grid or not shape.takes_tiles
+    assert shape.is_known_video == (family not in tiny_models.IMAGE)
+    assert shape.grid_thw == tiny.grid or not shape.is_known_video
 
 
 def test_a_unet_whose_first_level_has_no_attention_is_measured_at_its_second():
@@ -113,7 +113,7 @@ def test_every_backend_is_measured_or_explained(quick):
 
 
 def test_memory_counts_the_output_and_a_backends_scores(quick):
-    shape = AttentionShape(1, 2, 128, (1, 32, 32), torch.float32, takes_tiles=False)  # output 1 MiB, scores 8
+    shape = AttentionShape(1, 2, 128, (1, 32, 32), torch.float32, is_known_video=False)  # output 1 MiB, scores 8
     table = benchmark(shape)
     mebibytes = {name: float(row["memory"].removesuffix(" MiB")) for name, row in figures(table).items()}
     assert 1 <= mebibytes["pytorch"] < mebibytes["neuron_bmm"]

@@ -10,7 +10,7 @@ import reference
 import tiny_models
 from attention_backends.backends.contract import BackendError
 from attention_backends.backends.dense.table import BACKENDS
-from attention_backends.nodes.report import Report
+from attention_backends.backends.sparse.report import Report
 from attention_backends.nodes.routing import hook
 from attention_backends.nodes.routing.dense_route import DenseRoute
 from patching import Spy, assert_same, build, head_windows, patch, settings, sliding, twin
@@ -226,8 +226,8 @@ def test_mixed_dtypes_do_as_the_host_does_with_one_line(backend):
     for _ in range(200):
         with pytest.raises(RuntimeError, match="same dtype"):
             attention(q, k, k, 2)
-    (line,) = report.lines()
-    assert line.startswith("200 calls: ComfyUI's attention_pytorch")
+    (fact,) = report.facts()
+    assert str(fact).startswith("200 calls: ComfyUI's attention_pytorch")
 
 
 def test_a_remembered_decision_serves_only_calls_of_its_own_kind():

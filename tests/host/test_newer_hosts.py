@@ -5,7 +5,8 @@ import types
 
 import pytest
 
-from attention_backends.nodes.routing import hook, sparse_route
+from attention_backends.nodes.routing import hook
+from attention_backends.nodes.sliding_tile import tile_run
 from patching import Spy, assert_same, build, patch, sliding, twin, with_override
 
 
@@ -21,8 +22,8 @@ def test_our_work_stays_outside_recorded_allocations(monkeypatch):
         paused.pop()
 
     def watch(name):
-        function = getattr(sparse_route, name)
-        monkeypatch.setattr(sparse_route, name, lambda *args: seen.append(len(paused)) or function(*args))
+        function = getattr(tile_run, name)
+        monkeypatch.setattr(tile_run, name, lambda *args: seen.append(len(paused)) or function(*args))
 
     monkeypatch.setattr(prefetch, "pause_malloc_graph", pause, raising=False)
     watch("select_windows")

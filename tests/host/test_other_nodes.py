@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tiny_models
-from attention_backends.nodes.routing import sparse_route
+from attention_backends.nodes.sliding_tile import tile_run
 from patching import (
     Spy,
     assert_differs,
@@ -70,7 +70,7 @@ def test_running_out_of_memory_is_left_to_the_host(monkeypatch):
     def exhausted(call):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(sparse_route.executors, "choose", exhausted)
+    monkeypatch.setattr(tile_run.executors, "choose", exhausted)
     tiny = build("wan_t2v")
     with pytest.raises(torch.OutOfMemoryError):
         tiny.sample(sliding(tiny, strict=False))

@@ -11,7 +11,7 @@ import torch
 import reference
 from attention_backends import NODE_CLASS_MAPPINGS
 from attention_backends.backends.sliding_tile.windows import parse_windows
-from attention_backends.nodes.routing import sparse_route
+from attention_backends.nodes.sliding_tile import tile_run
 from attention_backends.nodes.sliding_tile.strategy_loader import FOLDER
 from patching import assert_differs, assert_same, build, head_windows, patch, sliding, twin, with_override
 
@@ -84,8 +84,8 @@ def test_samplers_that_evaluate_between_steps(sampler):
 @pytest.fixture
 def selections(monkeypatch):
     """The windows of each selection, in order."""
-    chosen, select = [], sparse_route.select_windows
-    monkeypatch.setattr(sparse_route, "select_windows", lambda *args: chosen.append(select(*args)) or chosen[-1])
+    chosen, select = [], tile_run.select_windows
+    monkeypatch.setattr(tile_run, "select_windows", lambda *args: chosen.append(select(*args)) or chosen[-1])
     return chosen
 
 
@@ -173,8 +173,8 @@ def test_qk_8bit_yields_to_the_hosts_precision_marks(keywords, allowed, monkeypa
     import comfy.ldm.wan.model as wan
 
     tiny, seen = build("wan_t2v"), set()
-    choose, attention = sparse_route.executors.choose, wan.optimized_attention
-    monkeypatch.setattr(sparse_route.executors, "choose", lambda call: seen.add(call.qk_8bit) or choose(call))
+    choose, attention = tile_run.executors.choose, wan.optimized_attention
+    monkeypatch.setattr(tile_run.executors, "choose", lambda call: seen.add(call.qk_8bit) or choose(call))
     monkeypatch.setattr(wan, "optimized_attention", lambda *args, **given: attention(*args, **given, **keywords))
     tiny.sample(sliding(tiny, qk_8bit=True), steps=1)
     assert seen == {allowed}

@@ -1,4 +1,4 @@
-"""Where a sigma lies in a sampling run. ComfyUI gives no step number, and calls cannot be counted instead:
+"""Where a sigma lies in a sampling run. A host gives no step number, and calls cannot be counted instead:
 some samplers evaluate twice a step, and a run may be only a slice of the schedule.
 """
 

@@ -1,0 +1,155 @@
+"""What a sparse method is: a subclass of `SparseRun` and one of `SparsePass`. These hold all that methods share."""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from ..contract import BackendError, Call
+from ..torch_modes import own_dtypes_and_devices
+from .model_call import LayerCall, ModelCall
+from .report import Fact, Report
+from .schedule import Schedule
+from .sparse_settings import SparseSettings
+
+OUTSIDE_SCHEDULE = "outside start_percent to end_percent"
+
+SettingsT = TypeVar("SettingsT", bound=SparseSettings)
+RunT = TypeVar("RunT", bound="SparseRun[Any]")
+
+
+class SparseRun(ABC, Generic[SettingsT]):
+    """What lasts for one sampling run. Nothing lasts longer, so a seed repeats whatever ran before.
+
+    Several threads may use it. It holds no tensor on a device.
+    """
+
+    name: ClassVar[str]  # as in the dropdown
+    routine_reasons: ClassVar[frozenset[str]]  # calls stay dense for these in any run, so they explain nothing
+
+    def __init__(self, settings: SettingsT, schedule: Schedule, report: Report, strict: bool) -> None:
+        self.settings = settings
+        self.schedule = schedule
+        self.report = report
+        self.strict = strict
+        self.scheduled_steps: dict[int, bool] = {}  # for each step that the method could have served
+        self.sparse_steps: set[int] = set()
+        self.densities: list[float] = []  # of each sparse call
+        self.errors: defaultdict[int, list[float]] = defaultdict(list)  # by layer
+        self.lock = threading.Lock()
+
+    @abstractmethod
+    def start(self, model_call: ModelCall) -> "SparsePass[Any] | None":
+        """None leaves the whole model call dense. The report must then say why."""
+
+    @abstractmethod
+    def facts(self) -> list[Fact]:
+        """The method's rows of the report."""
+
+    @abstractmethod
+    def details(self) -> dict[str, Any]:
+        """What the run did, as JSON for pictures and scripts."""
+
+    @property
+    def reached_schedule(self) -> bool:
+        return any(self.scheduled_steps.values())
+
+    @property
+    def misses_whole_schedule(self) -> bool:
+        return bool(self.scheduled_steps) and not self.reached_schedule and self.schedule.is_whole
+
+    @property
+    def mean_error(self) -> float | None:
+        error = fmean(self.layer_errors().values() or [math.nan])
+        return error if math.isfinite(error) else None
+
+    def layer_errors(self) -> dict[int, float]:
+        return {layer: fmean(errors) for layer, errors in self.errors.items()}
+
+    def steps_fact(self) -> Fact:
+        steps, share = self.sparse_steps, f"{len(self.sparse_steps)} of {self.schedule.steps}"
+        return Fact("Sparse steps", f"{share}, from {min(steps)} to {max(steps)}" if steps else share)
+
+    def error_facts(self) -> list[Fact]:
+        if not (errors := self.layer_errors()):
+            return []
+        worst = max(errors, key=errors.__getitem__)
+        return [Fact("Sampled error", f"mean {fmean(errors.values()):.3f}, worst {errors[worst]:.3f} (layer {worst})")]
+
+
+class SparsePass(ABC, Generic[RunT]):
+    """One call of the model, on one thread."""
+
+    def __init__(self, run: RunT, model_call: ModelCall) -> None:
+        settings, schedule = run.settings, run.schedule
+        self.run = run
+        self.model_call = model_call
+        self.step = schedule.step(model_call.sigma)
+        self.is_scheduled = schedule.is_between(settings.start_percent, settings.end_percent, model_call.sigma)
+        with run.lock:
+            run.scheduled_steps[self.step] = self.is_scheduled or run.scheduled_steps.get(self.step, False)
+
+    def attend(self, call: LayerCall, layer: int | None) -> Tensor | str:
+        """The output in the host's form, or why the call stays dense."""
+        if (reason := self.passes_over(call, layer) or self._dense_by_settings(call, layer)) is not None:
+            return reason
+        dense = call.to_call()
+        if (refusal := self.declines(dense)) is not None:
+            if self.run.strict:
+                raise BackendError(f"Attention Backend (strict): {self.run.name} cannot compute this call. {refusal}")
+            return refusal
+        with own_dtypes_and_devices(dense.q.device):
+            output = self.compute(dense, call, layer)
+        if isinstance(output, str):
+            return output
+        with self.run.lock:
+            self.run.sparse_steps.add(self.step)
+        return call.to_host(output)
+
+    @abstractmethod
+    def passes_over(self, call: LayerCall, layer: int | None) -> str | None:
+        """Why the method is not meant for this call. It is asked first, in dense steps too."""
+
+    @abstractmethod
+    def declines(self, dense: Call) -> str | None:
+        """Why it cannot compute a call that it is meant for."""
+
+    @abstractmethod
+    def compute(self, dense: Call, call: LayerCall, layer: int | None) -> Tensor | str:
+        """The output, or why dense attention is the better way to it."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """After the model has returned. Measurements are read here, so that no attention call waits for the device."""
+
+    def count_call(self, computed_by: str, note: str | None) -> None:
+        self.run.report.count(computed_by)
+        if note:
+            self.run.report.note(note)
+
+    def _dense_by_settings(self, call: LayerCall, layer: int | None) -> str | None:
+        settings = self.run.settings
+        if call.keys < settings.min_tokens:
+            return f"{call.keys} tokens are fewer than min_tokens"
+        if not self.is_scheduled:
+            return OUTSIDE_SCHEDULE
+        return "in dense_layers" if layer in settings.dense_layers else None
+
+
+def rows_of(call: Call, rows: range) -> Call:
+    """The part of a call that some rows of its batch make."""
+    part = slice(rows.start, rows.stop)
+    mask = call.mask if call.mask is None or len(call.mask) == 1 else call.mask[part]
+    return Call(call.q[part], call.k[part], call.v[part], call.scale, mask)
+
+
+def rows_by_prompt(call: Call, prompts: Sequence[Any]) -> list[range]:
+    """Each prompt's rows. A batch that the prompts do not divide counts as the first one's."""
+    batch = call.q.shape[0]
+    size = batch if batch % len(prompts) else batch // len(prompts)
+    return [range(start, start + size) for start in range(0, batch, size)]

@@ -1,0 +1,34 @@
+"""The settings that every sparse method has: which steps, layers and sizes are sparse."""
+
+from dataclasses import dataclass
+
+from .model_call import ModelSize
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseSettings:
+    density: float
+    start_percent: float = 0.2
+    end_percent: float = 1.0
+    dense_layers: frozenset[int] = frozenset()
+    min_tokens: int = 8192
+    node_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.density <= 1:
+            raise ValueError(
+                f"density: {self.density!r} is not a share. Type a number above 0 and up to 1, such as 0.25."
+            )
+        if not 0 <= self.start_percent <= self.end_percent <= 1:
+            raise ValueError(
+                f"start_percent {self.start_percent} and end_percent {self.end_percent} are no part of the schedule. "
+                "Type two numbers from 0 to 1 with the start first, such as 0.2 and 1.0."
+            )
+
+    def check_fit(self, model: ModelSize) -> None:
+        """Raises ValueError if these settings were made for another model."""
+        if (highest := max(self.dense_layers, default=0)) >= model.layers:
+            raise ValueError(
+                f"dense_layers: this {model.name} has {model.layers} layers, so there is no layer {highest}. "
+                f"Type layers from 0 to {model.layers - 1}."
+            )

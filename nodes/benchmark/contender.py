@@ -1,0 +1,28 @@
+"""One way to compute the benchmark's call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ...backends.contract import Call
+from .results import Kind
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    kind: Kind
+    note: str
+    attend: Callable[[], Tensor] | None = None  # None: it cannot run, and `note` says why
+    part: Call | None = None  # what `attend` computes, if not the whole call
+    caveat: str = ""  # what its figures must not be read without
+
+
+def sparse_contender(
+    name: str, executor_name: str, executor_note: str | None, attend: Callable[[], Tensor], cost: str, is_small: bool
+) -> Contender:
+    caveat = f"{cost} Its error is for made-up data; a run reports the real one."
+    if is_small:
+        caveat += " At this size a run stays dense, unless you lower min_tokens."
+    return Contender(name, "sparse", f"Executor: {executor_name}. {executor_note or ''}".strip(), attend, caveat=caveat)

@@ -1,0 +1,44 @@
+"""The table of sparse methods. The dropdown, the settings link, routing, the report and the benchmark follow it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..backends.contract import Call
+from ..backends.sparse.method import SparseRun
+from ..backends.sparse.sparse_settings import SparseSettings
+from .benchmark.contender import Contender
+from .benchmark.shape import AttentionShape
+from .sliding_tile.tile_contender import tile_contender
+from .sliding_tile.tile_node import SlidingTileSettings
+from .sliding_tile.tile_run import TileRun
+from .sliding_tile.tile_settings import TileSettings
+
+
+@dataclass(frozen=True)
+class SparseMethod:
+    run: type[SparseRun[Any]]
+    summary: str  # for the dropdown's tooltip
+    defaults: SparseSettings
+    settings_node: Any  # its class name is the node's id
+    settings_title: str
+    contender: Callable[[Call, AttentionShape], Contender]  # its row in the benchmark
+
+
+METHODS = {
+    method.run.name: method
+    for method in (
+        SparseMethod(
+            TileRun,
+            "sparse attention for video models, faster and approximate",
+            TileSettings(),
+            SlidingTileSettings,
+            "Sliding Tile Settings",
+            tile_contender,
+        ),
+    )
+}
+
+
+def method_of(settings: SparseSettings) -> SparseMethod:
+    return next(method for method in METHODS.values() if isinstance(settings, type(method.defaults)))

@@ -1,0 +1,41 @@
+"""The inputs that the settings nodes of all sparse methods have."""
+
+from typing import Any
+
+from ..backends.sparse.sparse_settings import SparseSettings
+
+Input = tuple[Any, dict[str, Any]]
+
+SHARE = {"min": 0.0, "max": 1.0, "step": 0.01}
+
+
+def widget(kind: str | list[str], default: Any, tooltip: str, **options: Any) -> Input:
+    return kind, {"default": default, "tooltip": tooltip, **options}
+
+
+def percent_inputs() -> dict[str, Input]:
+    return {
+        "start_percent": widget(
+            "FLOAT",
+            SparseSettings.start_percent,
+            "Steps before this point of the schedule stay dense. The early steps decide the composition.",
+            **SHARE,
+        ),
+        "end_percent": widget(
+            "FLOAT", SparseSettings.end_percent, "Steps from this point of the schedule on are dense again.", **SHARE
+        ),
+    }
+
+
+def layer_inputs() -> dict[str, Input]:
+    return {
+        "dense_layers": widget(
+            "STRING",
+            "",
+            "Layers that stay dense, such as 0, 38-39. They count from 0, double blocks before single blocks.",
+            advanced=True,
+        ),
+        "min_tokens": widget(
+            "INT", SparseSettings.min_tokens, "Shorter sequences stay dense.", min=0, max=1 << 24, advanced=True
+        ),
+    }

@@ -1,0 +1,136 @@
+"""The "Sliding Tile Settings" node."""
+
+from typing import Any
+
+from ...backends.sliding_tile.strategy import Strategy
+from ...backends.sliding_tile.windows import parse_tile, parse_windows
+from ...backends.sparse.layer_list import parse_layers
+from ..settings_inputs import SHARE, layer_inputs, percent_inputs, widget
+from .strategy_loader import STRATEGY_TYPE
+from .tile_settings import TileSettings
+
+MAX_TEXT_LENGTH = 65536
+
+
+def _check_text_length(text_length: int) -> int:
+    if not -1 <= text_length <= MAX_TEXT_LENGTH:
+        raise ValueError(
+            f"text_length: {text_length} is not a number of text tokens. "
+            f"Type 0 to {MAX_TEXT_LENGTH}, or -1 to follow the model's own mask."
+        )
+    return text_length
+
+
+class SlidingTileSettings:
+    CATEGORY = "model/patch"
+    DESCRIPTION = "Windows and schedule for an Attention Backend node that is set to sliding_tile."
+    SEARCH_ALIASES = ("STA", "sparse attention", "attention windows")
+    RETURN_TYPES = ("SLIDING_TILE_SETTINGS",)
+    RETURN_NAMES = ("settings",)
+    OUTPUT_TOOLTIPS = ("Link to the settings input of Attention Backend.",)
+    FUNCTION = "make_settings"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        required = {
+            "windows": widget(
+                "STRING",
+                "auto",
+                "What each head sees, in tiles: time, height, width. auto chooses while sampling. 3,3,3 sets every "
+                "head. For one window per head, split by ; or by lines, or number them: '0-11: 3,3,3' and "
+                "'rest: 1,*,*'. * is the whole axis, dense the whole video.",
+                multiline=True,
+            ),
+            "text_length": widget(
+                "INT",
+                TileSettings.text_length,
+                "At most this many text tokens are keys in joint text and video attention, in dense steps too. "
+                "-1 follows the model's own mask.",
+                min=-1,
+                max=MAX_TEXT_LENGTH,
+            ),
+            "density": widget(
+                "FLOAT",
+                TileSettings.density,
+                "For auto windows: the share of video attention computed exactly. Lower is faster, higher is closer "
+                "to dense attention.",
+                **SHARE | {"min": 0.01},
+            ),
+            **percent_inputs(),
+            "tile": widget(
+                "STRING",
+                "auto",
+                "Tokens per tile as time,height,width. auto is 6,8,8 for typed windows and strategies, and is fitted "
+                "to the video for auto windows.",
+                advanced=True,
+            ),
+            "far_tiles": widget(
+                ["summarize", "drop"],
+                "summarize",
+                "summarize: tiles outside the window still count, through pooled keys and values. drop: they count "
+                "for nothing, as in the published method.",
+                advanced=True,
+            ),
+            **layer_inputs(),
+            "qk_8bit": widget(
+                "BOOLEAN",
+                TileSettings.qk_8bit,
+                "Allow scores from 8-bit queries and keys, on cards where that is faster. Slightly less exact.",
+                advanced=True,
+            ),
+        }
+        strategy = {"tooltip": "Windows from Load Sliding Tile Strategy. They replace windows.", "advanced": True}
+        return {
+            "required": required,
+            "optional": {"strategy": (STRATEGY_TYPE, strategy)},
+            "hidden": {"unique_id": "UNIQUE_ID"},
+        }
+
+    @classmethod
+    def VALIDATE_INPUTS(
+        cls,
+        windows: str | None = None,
+        text_length: int | None = None,
+        tile: str | None = None,
+        dense_layers: str | None = None,
+    ) -> bool | str:
+        """Runs when the workflow is queued. A linked input has no value yet, and is checked in `make_settings`."""
+        try:
+            parse_windows(windows or "")
+            _check_text_length(text_length or 0)
+            parse_tile(tile or "")
+            parse_layers(dense_layers or "")
+        except ValueError as error:
+            return str(error)
+        return True
+
+    def make_settings(
+        self,
+        windows: str = "auto",
+        text_length: int = TileSettings.text_length,
+        density: float = TileSettings.density,
+        start_percent: float = TileSettings.start_percent,
+        end_percent: float = TileSettings.end_percent,
+        tile: str = "auto",
+        far_tiles: str = "summarize",
+        dense_layers: str = "",
+        min_tokens: int = TileSettings.min_tokens,
+        qk_8bit: bool = TileSettings.qk_8bit,
+        strategy: Strategy | None = None,
+        unique_id: str | None = None,
+    ) -> tuple[TileSettings]:
+        settings = TileSettings(
+            windows=parse_windows(windows),
+            text_length=_check_text_length(text_length),
+            density=density,
+            start_percent=start_percent,
+            end_percent=end_percent,
+            tile=parse_tile(tile),
+            summarize=far_tiles == "summarize",
+            dense_layers=parse_layers(dense_layers),
+            min_tokens=min_tokens,
+            qk_8bit=qk_8bit,
+            strategy=strategy,
+            node_id=unique_id,
+        )
+        return (settings,)

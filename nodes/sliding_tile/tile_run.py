@@ -1,0 +1,188 @@
+"""Sliding tiles over a sampling run: which calls are video self-attention, and with which windows."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...backends.contract import Call
+from ...backends.sliding_tile import executors
+from ...backends.sliding_tile.geometry import Tiling, TokenSequence, tiling_of
+from ...backends.sliding_tile.selection import select_windows
+from ...backends.sliding_tile.tile_call import TileCall
+from ...backends.sparse.method import OUTSIDE_SCHEDULE, SparsePass, SparseRun, rows_by_prompt, rows_of
+from ...backends.sparse.model_call import ExpectedSequence, LayerCall, ModelCall, ModelSize, Prompt
+from ...backends.sparse.report import Fact, Report
+from ...backends.sparse.sampled_error import sampled_error
+from ...backends.sparse.schedule import Schedule
+from .tile_record import LayerWindows, TileRecord
+from .tile_settings import TileSettings
+
+# Choosing windows costs about a fifth of a sparse call, and the best windows drift slowly.
+STEPS_PER_SELECTION = 5
+# Shares no factor with the above, so the error is sampled on fresh and on ageing windows alike.
+STEPS_PER_ERROR_SAMPLE = 3
+
+NOT_VIDEO = "not video self-attention"
+
+
+class TileRun(SparseRun[TileSettings]):
+    name = "sliding_tile"
+    routine_reasons = frozenset({NOT_VIDEO, OUTSIDE_SCHEDULE})
+
+    def __init__(self, settings: TileSettings, schedule: Schedule, report: Report, strict: bool) -> None:
+        super().__init__(settings, schedule, report, strict)
+        self.record = TileRecord(settings)
+        self.selected: dict[Hashable, LayerWindows] = {}
+
+    def start(self, model_call: ModelCall) -> "TilePass | None":
+        model, sequence = model_call.model, model_call.sequence
+        if model is None or isinstance(sequence, str):
+            self.report.warn(f"Attention stayed dense, because {sequence}.")
+            return None
+        self.record.videos.add((sequence.grid_thw, model.heads))
+        return TilePass(self, model_call, model, sequence)
+
+    def facts(self) -> list[Fact]:
+        record = self.record
+        facts = [*record.text_facts(), self.steps_fact()]
+        if not self.sparse_steps:
+            return facts
+        windows = record.window_facts(self.layer_errors(), self.schedule.steps)
+        return [*facts, *record.density_facts(self.densities), *self.error_facts(), *windows]
+
+    def details(self) -> dict[str, Any]:
+        return self.record.picture(self.densities, self.mean_error)
+
+
+class TilePass(SparsePass[TileRun]):
+    def __init__(self, run: TileRun, model_call: ModelCall, model: ModelSize, sequence: ExpectedSequence) -> None:
+        super().__init__(run, model_call)
+        strategy = run.settings.strategy
+        self.model = model
+        self.sequence = sequence
+        self.samples_error = (self.step - min(run.sparse_steps.copy(), default=self.step)) % STEPS_PER_ERROR_SAMPLE == 0
+        self.strategy_row = 0 if strategy is None else strategy.row_at(run.schedule.progress(model_call.sigma))
+        self.layer_order = sorted([*range(model.layers), *sequence.repeated_layers])
+        self.video_calls = 0
+        self.counts_layers = False
+        self.errors: list[tuple[int, Tensor]] = []
+
+    def attend(self, call: LayerCall, layer: int | None) -> Tensor | str:
+        if layer is None and self._not_video(call) is None:
+            self.counts_layers = True
+            layer = self.layer_order[self.video_calls] if self.video_calls < len(self.layer_order) else None
+        return super().attend(call, layer)
+
+    def passes_over(self, call: LayerCall, layer: int | None) -> str | None:
+        """Text beyond `text_length` is marked as hidden here, since that holds in dense steps too."""
+        if (reason := self._not_video(call)) is not None:
+            return reason
+        self._cap_text(call)
+        self.video_calls += 1
+        if call.keys >= self.run.settings.min_tokens:
+            self._tiling(call)  # so that a tile that is too small is refused now, and not after the dense steps
+        return None
+
+    def declines(self, dense: Call) -> str | None:
+        return executors.declines(dense)
+
+    def compute(self, dense: Call, call: LayerCall, layer: int | None) -> Tensor | str:
+        if layer is None:
+            return "its layer is not known"
+        run, tiling = self.run, self._tiling(call)
+        qk_8bit = run.settings.qk_8bit and not call.needs_full_precision
+        if run.settings.qk_8bit and not qk_8bit:
+            run.report.note("qk_8bit was not used for calls that the model marks as needing full precision.")
+        prompts = self.model_call.prompts
+        parts = [rows_of(dense, rows) for rows in rows_by_prompt(dense, prompts)]
+        used = [self._windows(part, tiling, layer, prompt) for part, prompt in zip(parts, prompts, strict=False)]
+        if all(tiling.extent(window) == tiling.tiles_thw for each in used for window in each.windows):
+            return "its windows cover the whole video"
+        calls = [
+            TileCall(part, tiling, each.windows, run.settings.summarize, qk_8bit)
+            for part, each in zip(parts, used, strict=True)
+        ]
+        if all(call.windows == calls[0].windows for call in calls):
+            calls = [replace(calls[0], dense=dense)]
+        output = self._execute(dense, calls)
+        with run.lock:
+            for prompt, each in zip(prompts, used, strict=False):
+                run.densities.append(run.record.add_windows(layer, each, positive=prompt.positive))
+        if self.samples_error:
+            self.errors.append((layer, sampled_error(dense, tiling.sequence.video, output, self._seed(layer))))
+        return output
+
+    def finish(self) -> None:
+        run, settings = self.run, self.run.settings
+        errors = [(layer, float(error)) for layer, error in self.errors]
+        self.errors.clear()
+        with run.lock:
+            for layer, error in errors:
+                run.errors[layer].append(error)
+        names_layers = settings.dense_layers or settings.strategy is not None
+        if self.counts_layers and names_layers and self.video_calls != len(self.layer_order):
+            run.report.warn(
+                f"dense_layers and strategies could not be matched to layers: {self.model.name} reports no "
+                f"layer numbers here, and made {self.video_calls} video self-attention calls instead of "
+                f"{len(self.layer_order)}. They were applied in call order. Remove nodes that skip or repeat layers."
+            )
+
+    def _not_video(self, call: LayerCall) -> str | None:
+        sequence, tokens = self.sequence, call.keys
+        if call.heads != self.model.heads or sequence.head_dim not in (None, call.head_dim):
+            return NOT_VIDEO
+        fits = sequence.sides(tokens) is not None
+        if call.queries != tokens:
+            is_part = fits and tokens not in sequence.lookalikes
+            return "the model splits its queries, as LTX does for weighted guides" if is_part else NOT_VIDEO
+        if tokens in sequence.lookalikes:
+            return f"other attention also has {tokens} tokens, and looks the same" if fits else NOT_VIDEO
+        if not fits and tokens > len(sequence.text):
+            return f"it has {tokens} tokens, where {sequence.known_tokens} were expected"
+        return None if fits else NOT_VIDEO
+
+    def _tiling(self, call: LayerCall) -> Tiling:
+        grid, sides = self.sequence.grid_thw, self.sequence.sides(call.keys)
+        assert sides is not None
+        return tiling_of(TokenSequence(grid, *sides), self.run.settings.tile_for(grid))
+
+    def _cap_text(self, call: LayerCall) -> None:
+        text_length, text, record = self.run.settings.text_length, self.sequence.text, self.run.record
+        if text_length < 0:
+            return
+        if not text:
+            record.model_has_no_text = True
+            return
+        call.hidden_keys = max(text[text_length:], call.hidden_keys, key=len)  # a later node may have a cap too
+        if self.video_calls == 0:
+            record.hidden_text.add(call.count_hidden_keys() if call.hidden_keys else 0)
+
+    def _windows(self, part: Call, tiling: Tiling, layer: int, prompt: Prompt) -> LayerWindows:
+        run, settings = self.run, self.run.settings
+        if settings.strategy is not None:
+            run.record.strategy_rows.setdefault(self.step, self.strategy_row)
+            return LayerWindows(tiling, self.step, settings.strategy.windows(self.strategy_row, layer))
+        if not settings.windows.is_auto:
+            return LayerWindows(tiling, self.step, settings.windows.for_heads(self.model.heads))
+        # Each prompt has its own windows. ComfyUI batches prompts by the memory that is free, and spreads them
+        # over threads, so a shared choice would depend on what ran before.
+        key = prompt.key, tiling.sequence.grid_thw, layer
+        if key not in run.selected or abs(self.step - run.selected[key].step) >= STEPS_PER_SELECTION:
+            windows = select_windows(part, tiling, settings.density, settings.summarize, self._seed(layer))
+            run.selected[key] = LayerWindows(tiling, self.step, windows)
+        return run.selected[key]
+
+    def _execute(self, dense: Call, calls: Sequence[TileCall]) -> Tensor:
+        executor = executors.choose(calls[0])
+        self.count_call(f"sliding tiles, {executor.name} executor", executor.note)
+        if len(calls) == 1:
+            return executor.attend(calls[0])
+        output = dense.new_output()
+        for rows, call in zip(output.chunk(len(calls)), calls, strict=True):
+            rows.copy_(executor.attend(call))
+        return output
+
+    def _seed(self, layer: int) -> int:
+        return self.step * self.model.layers + layer
