@@ -1,4 +1,4 @@
-"""Runs a dense backend inside diffusers' `Attention` module. It never imports diffusers."""
+"""Runs a dense backend inside diffusers' `Attention` module."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .dense import flash, functions
+from .replaced_processors import lost_processor, watch_replacements
 
 
 class BackendProcessor:
@@ -13,6 +14,7 @@ class BackendProcessor:
 
     def __init__(self, backend: str = "auto") -> None:
         functions.check_backend_name(backend)
+        watch_replacements(BackendProcessor)
         self.backend = backend
 
     def __call__(
@@ -22,7 +24,7 @@ class BackendProcessor:
         encoder_hidden_states: Tensor | None = None,
         attention_mask: Tensor | None = None,
         temb: Tensor | None = None,
-        # Named so that diffusers passes them on. It would drop them, and the picture would be wrong.
+        # Named so that diffusers does not warn of them where they are None.
         image_rotary_emb: object = None,
         rotary_emb: object = None,
     ) -> Tensor:
@@ -71,6 +73,8 @@ def _refuse_other_attention(attn: Any, rotary: bool) -> None:
         found = "joint attention with added key and value projections"
     elif rotary:
         found = "attention with rotary embeddings"
+    elif replaced := lost_processor(attn):
+        found = f"a layer that {replaced} computed"
     else:
         return
     raise ValueError(

@@ -1,5 +1,7 @@
 """BackendProcessor against diffusers' own processors, on real diffusers modules."""
 
+import copy
+
 import pytest
 import torch
 
@@ -10,7 +12,8 @@ from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.backends.diffusers_processor import BackendProcessor
 
 diffusers = pytest.importorskip("diffusers")
-Attention = pytest.importorskip("diffusers.models.attention_processor").Attention
+processors = pytest.importorskip("diffusers.models.attention_processor")
+Attention = processors.Attention
 
 
 @pytest.fixture(autouse=True)
@@ -126,3 +129,71 @@ def test_an_unknown_or_unavailable_backend_raises():
         BackendProcessor("sage")
     with pytest.raises(BackendError, match="Ascend"):
         Attention(16, processor=BackendProcessor("npu"))(torch.randn(1, 4, 16))
+
+
+def z_image_block():
+    from diffusers.models.transformers.transformer_z_image import ZImageTransformerBlock
+
+    block = ZImageTransformerBlock(0, 32, 2, 2, 1e-5, qk_norm=True, modulation=False)
+    turns = torch.polar(torch.ones(1, 10, 8), torch.randn(1, 10, 8))
+    return block.attention, lambda: block(torch.randn(1, 10, 32), None, turns)
+
+
+def sana_block():
+    from diffusers.models.transformers.sana_transformer import SanaTransformerBlock
+
+    block = SanaTransformerBlock(32, 2, 16, 0.0, 2, 16, 32)
+    x, text, timestep = torch.randn(1, 12, 32), torch.randn(1, 5, 32), torch.randn(1, 6 * 32)
+    return block.attn1, lambda: block(x, None, text, None, timestep, 3, 4)
+
+
+def cogvideox_block():
+    from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock
+
+    block = CogVideoXBlock(32, 2, 16, 8)
+    return block.attn1, lambda: block(torch.randn(1, 12, 32), torch.randn(1, 5, 32), torch.randn(1, 8))
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [(z_image_block, "ZSingleStream"), (sana_block, "SanaLinear"), (cogvideox_block, "CogVideoX")],
+)
+@pytest.mark.parametrize("by_method", [True, False])
+def test_a_models_own_processor_is_refused_by_name(make, name, by_method):
+    attn, run = make()
+    own = attn.processor
+    run()
+    for _ in range(2):  # the second replaces ours
+        attn.set_processor(BackendProcessor()) if by_method else setattr(attn, "processor", BackendProcessor())
+        with pytest.raises(ValueError, match=f"{name}AttnProcessor"):
+            run()
+    attn.set_processor(own)
+    run()
+
+
+def test_a_subclass_and_a_processor_with_weights_are_refused():
+    class Guided(processors.AttnProcessor2_0):
+        pass
+
+    for own in (Guided(), processors.IPAdapterAttnProcessor2_0(16, 16)):
+        module = Attention(16, processor=own)
+        module.set_processor(BackendProcessor())
+        with pytest.raises(ValueError, match=type(own).__name__):
+            module(torch.randn(1, 4, 16))
+        module.set_processor(processors.AttnProcessor2_0())
+        assert_same(module, "auto", 1e-5, torch.randn(1, 4, 16))
+
+
+@pytest.mark.parametrize("name", ["freqs_cis", "ip_adapter_masks"])
+def test_an_unknown_argument_is_refused_unless_it_is_none(name):
+    module, x = copy.deepcopy(Attention(16, processor=BackendProcessor())), torch.randn(1, 4, 16)
+    with pytest.raises(ValueError, match=name):
+        module(x, **{name: torch.ones(1)})
+    assert torch.equal(module(x, **{name: None}), module(x))
+
+
+def test_it_compiles_as_one_graph():
+    module, x = Attention(16, heads=2, dim_head=8), torch.randn(2, 10, 16)
+    want = module(x)
+    module.set_processor(BackendProcessor())
+    assert reference.relative_error(torch.compile(module, fullgraph=True, backend="eager")(x), want) < 1e-5
