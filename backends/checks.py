@@ -1,12 +1,14 @@
 """Turns the arguments of an attention call into a `Call`, or says what is wrong with them."""
 
 import math
+import reprlib
 
 import torch
 from torch import Tensor
 
-from .contract import Call
+from .contract import BackendError, Call
 from .refusals import dtype_name
+from .torch_modes import is_capturing_graph
 
 _AXES = {"bhsd": "(batch, heads, tokens, dim)", "bshd": "(batch, tokens, heads, dim)"}
 
@@ -24,7 +26,8 @@ def make_call(
 ) -> Call:
     """Check the arguments of an attention call. Mixed dtypes pass here, and every backend declines them."""
     if layout not in _AXES:
-        raise ValueError(f"layout is {layout!r}. Use 'bhsd' for {_AXES['bhsd']} or 'bshd' for {_AXES['bshd']}.")
+        found = reprlib.repr(layout)
+        raise ValueError(f"layout is {found}. Use 'bhsd' for {_AXES['bhsd']} or 'bshd' for {_AXES['bshd']}.")
     check_tensors(q, k, v, 4, _AXES[layout])
     if layout == "bshd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -92,6 +95,11 @@ def _checked_mask(mask: Tensor, scores_shape: tuple[int, ...], device: torch.dev
 
 
 def _checked_slopes(slopes: Tensor, batch: int, heads: int, device: torch.device) -> Tensor:
+    if not (isinstance(slopes, Tensor) and slopes.device == device) and is_capturing_graph():
+        raise BackendError(
+            "alibi_slopes would be uploaded, which a CUDA graph cannot replay, but one is being captured. "
+            "Pass a tensor on q's device."
+        )
     slopes = torch.as_tensor(slopes, dtype=torch.float32, device=device)
     if slopes.shape not in ((heads,), (1, heads), (batch, heads)):
         raise ValueError(

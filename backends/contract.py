@@ -10,6 +10,10 @@ class BackendError(RuntimeError):
     """A backend cannot run on this machine, or cannot take this call."""
 
 
+class UntriedKernelError(BackendError):
+    """A kernel's trial launch is due while a CUDA graph is captured."""
+
+
 @dataclass(frozen=True)
 class Call:
     """One attention call with checked shapes. The tensors may have any strides.
@@ -41,7 +45,9 @@ class Call:
 
     @property
     def needs_gradients(self) -> bool:
-        return torch.is_grad_enabled() and any(x.requires_grad for x in (self.q, self.k, self.v))
+        return torch.is_grad_enabled() and any(
+            x is not None and x.requires_grad for x in (self.q, self.k, self.v, self.mask)
+        )
 
     def new_output(self) -> Tensor:
         """Stored token by token, so that the models' (batch, tokens, heads * dim) is a view of it."""

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 
 from .contract import Call
+from .torch_modes import is_capturing_graph
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -33,6 +34,16 @@ def not_inference_in(dtypes: Collection[torch.dtype], call: Call, who: str) -> s
     if not call.q.numel() or not call.k.numel():
         return f"{who} needs at least one query and one key, but this call is empty. Use the pytorch backend."
     return None
+
+
+def not_in_a_graph(who: str) -> str | None:
+    """For a method that plans on the CPU. A replay would read that plan's memory after it was freed."""
+    if not is_capturing_graph():
+        return None
+    return (
+        f"A CUDA graph is being captured, and it could not replay the tables that {who} uploads. "
+        "Turn CUDA graphs off, or use dense attention."
+    )
 
 
 def one_line(error: BaseException) -> str:

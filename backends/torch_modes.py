@@ -6,13 +6,16 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 
+def is_autocasting(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
 @contextmanager
 def own_dtypes_and_devices(device: torch.device) -> Iterator[None]:
     """Autocast would change the dtypes of intermediate results, and a default device would move the cached plans."""
     with ExitStack() as stack:
-        for kind in {device.type, "cpu"}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        for kind in filter(is_autocasting, {device.type, "cpu"}):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         if not torch.empty(0).is_cpu:  # only then, because the mode slows every operation
             stack.enter_context(torch.device("cpu"))
         yield

@@ -12,14 +12,18 @@ import reference
 from attention_backends.backends.dense import installed_kernels
 
 MODULES = ("flash_attn", "flash_attn.cute", "flash_attn_interface", "flash_attn_3", "flash_attn_3.flash_attn_interface")
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 
 
 def _dense(q, k, v, scale, causal, alibi_slopes=None):
+    """What the compiled kernels of all generations share."""
     for x in (q, k, v):
-        assert x.dtype in (torch.float16, torch.bfloat16) and x.numel()
+        assert x.dtype == q.dtype and x.dtype in (torch.float16, torch.bfloat16) and x.numel()
         assert x.shape[3] % 8 == 0 and x.shape[3] <= 256 and x.stride(3) == 1 and x.data_ptr() % 16 == 0
     assert len(q) <= 65535
-    assert alibi_slopes is None or (alibi_slopes.dtype, alibi_slopes.shape) == (torch.float32, (len(q), q.shape[2]))
+    if alibi_slopes is not None:
+        assert alibi_slopes.dtype == torch.float32 and alibi_slopes.stride(-1) == 1
+        assert alibi_slopes.shape in ((q.shape[2],), (len(q), q.shape[2]))
     bottom_right = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
     heads_first = (x.transpose(1, 2) for x in (q, k, v))
     output = reference.attention(*heads_first, bottom_right if causal else None, scale, False, alibi_slopes)
@@ -33,51 +37,68 @@ def _varlen(q, k, v, totals_q, totals_k, longest_q, longest_k, scale, causal):
     return torch.cat([_dense(q[None, a:b], k[None, c:d], v[None, c:d], scale, causal)[0] for (a, b), (c, d) in spans])
 
 
+def _function(parameters, returned=lambda output: output, pads=False):
+    """A package's function. `parameters` names its leading ones in its order; those that are not modelled raise."""
+    names = parameters.split()
+
+    def function(*arguments, **options):
+        if unknown := options.keys() - set(names):
+            raise TypeError(f"unexpected keyword arguments {unknown}")
+        given = dict(zip(names[: len(arguments)], arguments, strict=True), **options)
+        qkv = given.pop("qkv").unbind(2) if "qkv" in given else [given.pop(name) for name in "qkv"]
+        dim = qkv[0].shape[-1]
+        qkv = [x if x.stride(-1) == 1 else x.contiguous() for x in qkv]
+        if pads and dim % 8:
+            qkv = [torch.nn.functional.pad(x, (0, -dim % 8)) for x in qkv]
+        scale, causal = given.pop("softmax_scale", None) or dim**-0.5, given.pop("causal", False)
+        if "cu_seqlens_q" in names:
+            output = _varlen(*qkv, *(given.pop(name) for name in LENGTHS.split()), scale, causal)
+        else:
+            output = _dense(*qkv, scale, causal, given.pop("alibi_slopes", None))
+        assert not given, f"{list(given)} would change the result, and are not modelled"
+        return returned(output[..., :dim])
+
+    return function
+
+
 def flash_attn_2():
-    def dense(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, alibi_slopes=None):
-        assert not dropout_p
-        return _dense(q, k, v, softmax_scale, causal, alibi_slopes)
-
-    def varlen(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False
-    ):
-        assert not dropout_p
-        return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal)
-
-    def packed(qkv, dropout_p=0.0, softmax_scale=None, causal=False):
-        return dense(*qkv.unbind(2), dropout_p, softmax_scale, causal)
-
-    functions = {"flash_attn_func": dense, "flash_attn_varlen_func": varlen, "flash_attn_qkvpacked_func": packed}
-    return {"flash_attn": SimpleNamespace(__file__="flash_attn/__init__.py", **functions)}
+    """It alone pads heads to a multiple of 8."""
+    options = "dropout_p softmax_scale causal window_size softcap alibi_slopes"
+    module = SimpleNamespace(
+        __file__="flash_attn/__init__.py",
+        flash_attn_func=_function(f"q k v {options}", pads=True),
+        flash_attn_varlen_func=_function(f"q k v {LENGTHS} {options}", pads=True),
+        flash_attn_qkvpacked_func=_function(f"qkv {options}", pads=True),
+    )
+    return {"flash_attn": module}
 
 
 def flash_attn_3(old=False):
     """Older builds return a tuple, have no packed call and lie in a top-level module."""
     returned = (lambda output: (output, None)) if old else (lambda output: output)
-
-    def dense(q, k, v, softmax_scale=None, causal=False):
-        return returned(_dense(q, k, v, softmax_scale, causal))
-
-    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=None, causal=False):
-        return returned(_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal))
-
-    module = SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=varlen)
+    module = SimpleNamespace(
+        flash_attn_func=_function("q k v softmax_scale causal qv", returned),
+        flash_attn_varlen_func=_function(f"q k v {LENGTHS} seqused_q seqused_k softmax_scale causal qv", returned),
+    )
     if old:
         return {"flash_attn_interface": module}
-    module.flash_attn_qkvpacked_func = lambda qkv, **options: dense(*qkv.unbind(2), **options)
+    module.flash_attn_qkvpacked_func = _function("qkv softmax_scale causal")
     return {"flash_attn_3": SimpleNamespace(flash_attn_interface=module), "flash_attn_3.flash_attn_interface": module}
 
 
 def flash_attn_4():
-    def dense(q, k, v, qv=None, softmax_scale=None, causal=False):
-        assert qv is None
-        return _dense(q, k, v, softmax_scale, causal), None
+    """It returns the log totals too, and on capability 10 and 11 takes no head between 128 and 256."""
 
-    def varlen(q, k, v, qv=None, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal):
-        assert qv is None
-        return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal), None
+    def returned(output):
+        major, dim = installed_kernels.gpu_of(output.device).capability[0], output.shape[-1]
+        assert major not in (10, 11) or dim <= 128 or dim == 256, f"head_dim {dim} is not supported on SM100/SM110"
+        return output, None
 
-    cute = SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=varlen)
+    between = "min_seqlen_k seqused_q seqused_k gather_kv_indices page_table"
+    cute = SimpleNamespace(
+        flash_attn_func=_function("q k v qv gather_kv_indices softmax_scale causal", returned),
+        flash_attn_varlen_func=_function(f"q k v qv {LENGTHS} {between} softmax_scale causal", returned),
+    )
     return {"flash_attn": SimpleNamespace(__file__=None), "flash_attn.cute": cute}
 
 

@@ -45,9 +45,8 @@ def test_the_measure_sees_an_unchunked_call(device):
 
 
 @pytest.mark.parametrize("backend", ["pytorch", "neuron_bmm"])
-def test_wan_480p_within_the_real_limits(backend, monkeypatch):
+def test_wan_480p_within_the_real_limits(backend):
     """Meta tensors have shapes and no values, so this also shows that nothing branches on one."""
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())  # it does not know the meta device
     x = torch.empty(1, 2, 32_760, 128, dtype=torch.float16, device="meta")
     with LargestTensor() as largest:
         functions.attention(x, x, x, backend=backend, mask=torch.empty(32_760, dtype=torch.bool, device="meta"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_backends.backends.kernels import support
-from attention_backends.backends.kernels.launch_settings import architecture_for
+from attention_backends.backends.kernels.launch_settings import architecture_for, target_of
 from attention_backends.backends.sliding_tile import executors
 from attention_backends.backends.sliding_tile.geometry import Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.tile_call import TileCall
@@ -92,10 +92,14 @@ def test_a_trial_leaves_lack_of_memory_and_interrupts_to_the_host(simulated_card
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_on_a_real_card_no_trial_fails(device, sparse, dtype):
+def test_a_real_card_gets_its_fastest_with_nothing_passed_over(device, sparse, dtype):
     pytest.importorskip("triton")
-    assert "trial" not in (
-        executors.choose(replace(sparse, dense=support.trial_call(device, dtype, 8, 128))).note or ""
-    )
-    if not torch.version.hip:
-        assert support.failed_trial(executors._trial, 0.015, device, dtype, 128, executors.PLAIN_STRIPS) is None
+    target = target_of(device)
+    if target.startswith("sm_7"):
+        pytest.skip("a card this old is left to PyTorch")
+    call = support.trial_call(device, dtype, 8, 128)
+    chosen = executors.choose(replace(sparse, dense=call))
+    assert (chosen.name, chosen.note) == ("Hopper" if target == "sm_90" else "portable Triton", None)
+    others = [executors.PORTABLE] if torch.version.hip else [executors.PORTABLE, executors.PLAIN_STRIPS]
+    for executor in others:
+        assert executor_choice.first_working([executor], executors.PLAIN, executors._trial, call.q) == executor

@@ -222,3 +222,16 @@ def test_the_bundled_kernel_passes_its_trial(device, causal, varlen):
         installed_kernels.BUNDLED, installed_kernels.Variant(device, causal=causal, varlen=varlen)
     )
     assert isinstance(result, installed_kernels.Kernel), result
+
+
+@pytest.mark.parametrize(("cuda", "package"), [("12.8", "--pre flash-attn-4`"), ("13.0", '"flash-attn-4[cu13]"')])
+def test_the_install_command_suits_the_cuda_version(monkeypatch, cuda, package):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with machine({}):
+        assert package in FLASH.unavailable(CPU)
+
+
+def test_a_head_size_that_flash_attention_4_lacks_on_blackwell_goes_to_the_next():
+    with machine(flash_attn_4() | flash_attn_2(), (10, 0)):
+        assert what_runs(dim=128) == "FlashAttention 4"
+        assert what_runs(dim=160).startswith("FlashAttention 2 (FlashAttention 4 does not launch")

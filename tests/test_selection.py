@@ -119,7 +119,7 @@ def test_scores_equal_the_true_errors_of_the_sampled_queries(device, seed, monke
     call = random_call(device, sequence.tokens, 2, 4, rng.choice([1, 2, 4]), mask=[None, keep, soft][seed % 3])
     if seed >= 6:
         monkeypatch.setattr(scoring, "HEADS_BYTES", 1)
-        monkeypatch.setattr(scoring, "VISIBILITY_BYTES", 2**14)
+        monkeypatch.setattr(scoring, "BYTES_PER_TOKEN", 200)
     scored, true = scored_and_true_errors(call, Tiling(sequence, tile), summarize=seed % 2 == 0)
     torch.testing.assert_close(scored, true, atol=1e-3, rtol=1e-3)
 

@@ -38,3 +38,13 @@ def test_padded_work_equals_a_count_on_the_mask(window):
         runs = Counter(map(tuple, row_of_key[keys].tolist())).values()
         computed += math.ceil(count / 128) * sum(math.ceil(run / 128) for run in runs) * 128**2
     assert padded_work(grid, tile, window) == pytest.approx(computed / mask.sum().item())
+
+
+@pytest.mark.parametrize("grid", [(61, 135, 240), (121, 135, 240), (241, 135, 240), (1, 2049, 2049)])
+def test_a_huge_grid_gets_a_tile_within_the_limit(grid):
+    assert math.prod(math.ceil(size / step) for size, step in zip(grid, fit_tile(grid), strict=True)) <= 16384
+
+
+def test_a_grid_that_no_tile_fits_is_refused():
+    with pytest.raises(ValueError, match="Give the grid in tokens"):
+        fit_tile((10**400, 720, 1280))

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
 from attention_backends.backends import BackendError, choose_windows, sliding_tile_attention, video_attention
@@ -118,3 +119,56 @@ def test_calls_that_no_executor_takes(device):
 def test_the_drop_in_names_a_shape_it_cannot_take(device, shape, message):
     with pytest.raises(ValueError, match=message):
         sliding_tile_attention(*random_qkv(device), [(3, 3, 3)] * 2, 0, dit_seq_shape=shape)
+
+
+def attending_along(axes, grid, device):
+    """One head whose queries pick the keys that share their coordinates on `axes`."""
+    generator = torch.Generator().manual_seed(len(axes))
+    shape = [size if axis in axes else 1 for axis, size in enumerate(grid)]
+    code = torch.randn(*shape, 32, generator=generator).expand(*grid, 32).reshape(1, 1, -1, 32) * 2
+    return torch.stack([code, code, torch.randn(code.shape, generator=generator)]).to(device)
+
+
+@pytest.mark.parametrize("far_tiles", ["drop", "summarize"])
+def test_each_clip_of_a_batch_gets_windows_as_if_alone(device, far_tiles):
+    grid, options = (8, 12, 12), {"tile": (2, 4, 4), "far_tiles": far_tiles}
+    clips = [attending_along(axes, grid, device) for axes in ((0,), (1, 2))]
+    together = video_attention(*torch.cat(clips, 1), grid, **options)
+    for got, clip in zip(together.split(1), clips, strict=True):
+        assert torch.equal(got, video_attention(*clip, grid, **options))
+        assert reference.relative_error(got, reference.attention(*clip)) < 0.05
+    assert len(choose_windows(*torch.cat(clips, 1), grid, **options)[1]) == 1
+
+
+class Work(TorchDispatchMode):
+    """The bytes that operations write."""
+
+    written = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **(options or {}))
+        self.written += result.nbytes if isinstance(result, torch.Tensor) and not operator.is_view else 0
+        return result
+
+
+def test_the_work_of_choosing_windows_grows_with_the_length():
+    def work(frames):
+        x, _, _ = random_qkv("cpu", frames * 14 * 14, heads=1).repeat(1, 1, 1, 1, 4)
+        with Work() as counter:
+            choose_windows(x, x, x, (frames, 14, 14), tile=(1, 2, 2))
+        return counter.written
+
+    assert work(160) < 10.5 * work(16)
+
+
+@pytest.mark.parametrize("name", ["grid", "before", "far_tiles", "density", "layout"])
+def test_a_huge_argument_gets_a_short_refusal(name):
+    with pytest.raises(ValueError) as refusal:
+        video_attention(*random_qkv("cpu"), **{"grid": GRID, name: "9" * 10**6})
+    assert len(str(refusal.value)) < 300
+
+
+def test_a_long_shape_is_refused_before_it_is_read():
+    with pytest.raises(ValueError, match="such as '30x48x80'") as refusal:
+        sliding_tile_attention(*random_qkv("cpu"), (3, 3, 3), 0, dit_seq_shape="6x8x" + "8" * 10**6)
+    assert len(str(refusal.value)) < 300

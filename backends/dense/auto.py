@@ -1,8 +1,8 @@
-"""`auto`: the fastest exact backend for a device and a call. It is a fixed rule, so a seed repeats."""
+"""`auto`: an exact backend for a device and a call, by a fixed rule. Nothing is timed, so a seed repeats."""
 
 import torch
 
-from ..contract import Call
+from ..contract import Call, UntriedKernelError
 from ..kernels.launch_settings import architecture_of
 from . import flash, triton_backends
 from .backend import Backend
@@ -30,8 +30,13 @@ def first_fused(call: Call) -> Backend:
 
 def choose(call: Call) -> Backend:
     """A backend that takes `call`, or else pytorch, which declines only mixed dtypes."""
-    if is_small(call):
+    try:
+        return PYTORCH if is_small(call) else _for_a_large_call(call)
+    except UntriedKernelError:
         return PYTORCH
+
+
+def _for_a_large_call(call: Call) -> Backend:
     if triton_backends.beats_sdpa(call):
         return _triton()
     if flash.beats_sdpa(call) and flash.FLASH.declines(call) is None:
@@ -48,5 +53,8 @@ def _passed_over(call: Call) -> list[str]:
 
 def describe(chosen: Backend, call: Call) -> str:
     """What computes a call that `choose` gave to `chosen`, and what kept a faster backend from it."""
-    reasons = _passed_over(call) if chosen is PYTORCH and not is_small(call) else []
+    try:
+        reasons = _passed_over(call) if chosen is PYTORCH and not is_small(call) else []
+    except UntriedKernelError as error:
+        reasons = [str(error)]
     return ". ".join([chosen.describe(call), *(reason.rstrip(".") for reason in reasons)])

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..contract import Call
+from ..kernels.launch import kernel_ready
+from ..torch_modes import is_autocasting
 from .sequences import Sequences
 
 
@@ -17,6 +19,14 @@ class Backend:
     name: str
     unavailable: Callable[[torch.device], str | None]
     declines: Callable[[Call], str | None]
-    attend: Callable[[Call], Tensor]
+    compute: Callable[[Call], Tensor]  # reached only through `attend`
     describe: Callable[[Call], str]  # what computes this call, for the report
     attend_varlen: Callable[[Call, Sequences], Tensor] | None = None  # None: one `attend` for each sequence
+
+    def attend(self, call: Call) -> Tensor:
+        """For a call that was not declined. Whatever the backend, it gets aligned rows and keeps their dtype."""
+        call, device_type = kernel_ready(call), call.q.device.type
+        if not is_autocasting(device_type):
+            return self.compute(call)
+        with torch.autocast(device_type, enabled=False):
+            return self.compute(call)

@@ -9,18 +9,24 @@ from torch.nn.functional import pad
 
 from .. import chunks
 from ..contract import Call
+from ..kernels.launch import aligned
 from ..masks import hidden_and_soft
 from ..refusals import not_inference_in
+from ..torch_modes import is_capturing_graph
 from . import installed_kernels
 from .backend import Backend
 from .installed_kernels import Kernel, Variant
 from .sequences import Sequences, by_sequence
 
 MAX_HEAD_SIZE = 256
-_REMEDY = (
-    "Install a build for this GPU and this torch (`pip install --pre flash-attn-4`, or a flash-attn wheel), "
-    "or use the auto backend."
-)
+
+
+def _remedy() -> str:
+    package = '"flash-attn-4[cu13]"' if (torch.version.cuda or "").startswith("13.") else "flash-attn-4"
+    return (
+        f"Install a build for this GPU and this torch (`pip install --pre {package}`, or a flash-attn wheel), "
+        "or use the auto backend."
+    )
 
 
 def _variant(call: Call, varlen: bool = False) -> Variant:
@@ -43,7 +49,8 @@ def _unavailable(device: torch.device) -> str | None:
     variants = (Variant(device, torch.bfloat16, 128), Variant(device, torch.float16, 64))
     if any(installed_kernels.first_working(variant) for variant in variants):
         return None
-    return f"flash needs a FlashAttention that runs on this GPU, but {installed_kernels.status(variants[0])}. {_REMEDY}"
+    found = installed_kernels.status(variants[0])
+    return f"flash needs a FlashAttention that runs on this GPU, but {found}. {_remedy()}"
 
 
 def _lacking(call: Call) -> str | None:
@@ -61,6 +68,8 @@ def _lacking(call: Call) -> str | None:
         return "takes only masks that hide whole keys, but this call's differs between queries or heads"
     if call.causal or call.alibi_slopes is not None:
         return "takes a mask only without causal and ALiBi, but this call combines them"
+    if is_capturing_graph():
+        return "reads a mask on the CPU, which a CUDA graph cannot replay, but one is being captured"
     if hidden_and_soft(call.mask)[1] is not None:
         return "takes only masks that hide keys, but this call's mask weights them"
     return None
@@ -72,18 +81,15 @@ def _declines(call: Call) -> str | None:
     if lack := _lacking(call):
         return f"flash {lack}. Use the auto backend."
     if installed_kernels.first_working(variant := _variant(call)) is None:
-        return f"flash needs a kernel for this call, but {installed_kernels.status(variant)}. {_REMEDY}"
+        return f"flash needs a kernel for this call, but {installed_kernels.status(variant)}. {_remedy()}"
     return None
 
 
 def _loadable(x: Tensor) -> Tensor:
-    """The kernels load 16 bytes at a time, and some cannot broadcast."""
+    """The kernels take heads of a multiple of 8, and some cannot broadcast."""
     if spare := -x.shape[3] % 8:
         x = pad(x, (0, spare))
-    *outer, inner = x.stride()
-    if inner == 1 and x.data_ptr() % 16 == 0 and all(stride and stride % 8 == 0 for stride in outer):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return aligned(x) if all(x.stride()) else x.clone(memory_format=torch.contiguous_format)
 
 
 def _launch(call: Call, sequences: Sequences | None = None) -> Tensor:
@@ -175,7 +181,7 @@ def attend_packed(call: Call, qkv: Tensor) -> Tensor:
     plain = call.mask is None and call.alibi_slopes is None and qkv.shape[4] % 8 == 0
     packed = _kernel(call).packed if plain and len(qkv) <= chunks.MAX_LAUNCH_BATCH else None
     if packed is None:
-        return _attend(call)
+        return FLASH.attend(call)
     return installed_kernels.output_of(packed(qkv, softmax_scale=call.scale, causal=call.causal)).transpose(1, 2)
 
 

@@ -1,5 +1,6 @@
 """The library's dense attention functions."""
 
+import reprlib
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -7,9 +8,12 @@ import torch
 from torch import Tensor
 
 from ..checks import check_tensors, make_call
+from ..chunks import score_count
 from ..contract import BackendError, Call
+from ..torch_modes import is_capturing_graph
 from . import auto
 from .backend import Backend
+from .pytorch import PYTORCH
 from .sequences import Sequences, by_sequence
 from .table import BACKENDS
 
@@ -29,6 +33,11 @@ def _checked_totals(totals: Tensor | Sequence[int], name: str, tokens: int) -> l
 
 
 def _checked_sequences(call: Call, totals_q: Tensor | Sequence[int], totals_k: Tensor | Sequence[int]) -> Sequences:
+    if is_capturing_graph():
+        raise BackendError(
+            "varlen_attention reads its totals on the CPU, which a CUDA graph cannot replay, but one is being "
+            "captured. Call it outside the graph, or pad the sequences and pass attention() a key mask."
+        )
     queries = _checked_totals(totals_q, "cu_seqlens_q", call.q.shape[2])
     keys = _checked_totals(totals_k, "cu_seqlens_k", call.k.shape[2])
     if len(queries) != len(keys):
@@ -43,7 +52,7 @@ def _checked_sequences(call: Call, totals_q: Tensor | Sequence[int], totals_k: T
 def check_backend_name(name: str) -> None:
     if name != "auto" and name not in BACKENDS:
         raise ValueError(
-            f"There is no dense backend {name!r}. Use one of auto, {', '.join(BACKENDS)}, "
+            f"There is no dense backend {reprlib.repr(name)}. Use one of auto, {', '.join(BACKENDS)}, "
             "or video_attention() for sliding tiles."
         )
 
@@ -57,6 +66,8 @@ def backend_for(name: str, call: Call, varlen: bool = False) -> Backend:
         backend = BACKENDS[name]
         if reason := backend.unavailable(call.q.device):
             raise BackendError(reason)
+    if not score_count(call):
+        backend = PYTORCH  # there is nothing to compute
     if reason := backend.declines(call):
         raise BackendError(reason)
     return backend

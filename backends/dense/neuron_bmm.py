@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import chunks
 from ..contract import Call
-from ..masks import additive, blind_rows
+from ..masks import blind_rows, peak_at_zero
 from ..refusals import not_inference_in, one_line
 from .backend import Backend
 
@@ -60,7 +60,7 @@ def _bmm(call: Call) -> Tensor:
     if call.mask is not None:
         mask = call.mask.to(device)
         blind = blind_rows(mask)
-        bias = additive(mask).masked_fill(blind, 0.0).transpose(2, 3)
+        bias = peak_at_zero(mask).masked_fill(blind, 0.0).transpose(2, 3)
         scores = (scores.unflatten(0, (batch, heads)) + bias).flatten(0, 1)
     output = torch.bmm(_weights(scores), call.v.flatten(0, 1)).reshape(batch, heads, queries, -1)
     if blind is not None:
@@ -76,8 +76,7 @@ def _attend_heads(call: Call) -> Tensor:
 
 
 def _attend(call: Call) -> Tensor:
-    with torch.autocast(call.q.device.type, enabled=False):
-        return chunks.in_head_groups(call, _attend_heads, MAX_SCORES)
+    return chunks.in_head_groups(call, _attend_heads, MAX_SCORES)
 
 
 def _declines(call: Call) -> str | None:

@@ -13,12 +13,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .. import chunks
 from ..contract import Call
-from ..masks import additive, blind_rows
+from ..kernels.launch import has_aligned_strides
+from ..masks import blind_rows, in_dtype
 from ..refusals import mixed_dtypes
 from .backend import Backend
 
 # So many scores take 128 MiB in float32 when they are stored, and about as long as a launch when they are not.
 SMALL_SCORES = 2**25
+MAX_COPIED_MASK = 2**27  # entries; a float mask is copied to shift its rows
 
 # cuDNN can return NaN for a block of infinite biases. PyTorch gives it this value for a hidden key.
 _CUDNN_HIDDEN = -65504.0
@@ -35,6 +37,18 @@ def is_small(call: Call) -> bool:
     """Whether choosing a kernel would cost more than it could gain."""
     batch, heads, queries, _ = call.q.shape
     return batch * heads * queries * call.k.shape[2] <= SMALL_SCORES and batch <= chunks.MAX_LAUNCH_BATCH
+
+
+def is_plain_sdpa(call: Call) -> bool:
+    """Whether all calls of these shapes and strides may go straight to SDPA, provided that they `starts_aligned`."""
+    return (
+        call.mask is None
+        and call.alibi_slopes is None
+        and call.heads_per_kv == 1
+        and is_small(call)
+        and chunks.score_count(call) > 0
+        and all(map(has_aligned_strides, (call.q, call.k, call.v)))
+    )
 
 
 @cache
@@ -65,7 +79,9 @@ def _sdpa(call: Call) -> Tensor:
 
 
 def _cudnn(call: Call) -> Tensor:
-    bias = None if call.mask is None else additive(call.mask, call.q.dtype).clamp(min=_CUDNN_HIDDEN)
+    bias = call.mask
+    if bias is not None:
+        bias = (in_dtype(bias, call.q.dtype) if bias.dtype == torch.bool else bias).clamp(min=_CUDNN_HIDDEN)
     return torch._scaled_dot_product_cudnn_attention(
         call.q, call.k, call.v, bias, call.needs_gradients, 0.0, call.causal, False, scale=call.scale
     )[0]
@@ -76,13 +92,24 @@ def within_int32(x: Tensor) -> Tensor:
     return x.contiguous() if x.shape[2] * x.stride(2) >= 2**31 else x
 
 
+def _with_prepared_mask(call: Call) -> Call:
+    mask, q = call.mask, call.q
+    if mask is None or mask.dtype == torch.bool:
+        return call
+    # Only the CPU's kernels take a float32 mask beside 16-bit queries.
+    keeps_32_bits = q.is_cpu and q.itemsize == 2 and mask.dtype != q.dtype
+    return replace(call, mask=in_dtype(mask, torch.float32 if keeps_32_bits else q.dtype))
+
+
 def _launch(call: Call) -> Tensor:
     """A call that SDPA can express."""
-    if call.mask is not None and call.mask.dtype not in (torch.bool, call.q.dtype):
-        call = replace(call, mask=call.mask.to(call.q.dtype))
+    return _launch_prepared(_with_prepared_mask(call))
+
+
+def _launch_prepared(call: Call) -> Tensor:
     kernel = _kernel(call)
     if kernel == SDPBackend.MATH and call.q.shape[1] != call.k.shape[1]:
-        return _launch(chunks.ungrouped(call))  # the memory-efficient kernel takes no grouped heads
+        return _launch_prepared(chunks.ungrouped(call))  # the memory-efficient kernel takes no grouped heads
     if kernel == SDPBackend.MATH and not is_small(call):
         output = chunks.in_chunks(call, _sdpa, SMALL_SCORES)
     elif kernel == SDPBackend.CUDNN_ATTENTION:
@@ -110,12 +137,18 @@ def _launch_built(piece: Call) -> Tensor:
 
 
 def _attend_batch(call: Call) -> Tensor:
-    if not chunks.score_count(call):
-        return call.new_output().zero_()
-    return chunks.in_chunks(call, _launch_built, SMALL_SCORES) if _needs_built_mask(call) else _launch(call)
+    if _needs_built_mask(call):
+        return chunks.in_chunks(call, _launch_built, SMALL_SCORES)
+    mask = call.mask
+    if mask is not None and mask.is_floating_point() and call.has_query_mask and mask.numel() > MAX_COPIED_MASK:
+        return chunks.in_query_blocks(call, _launch, chunks.score_count(call) * MAX_COPIED_MASK // mask.numel())
+    return _launch(call)
 
 
 def _attend(call: Call) -> Tensor:
+    if not chunks.score_count(call):  # zeros that gradients can pass, where SDPA may give NaN
+        call = chunks.ungrouped(call)
+        return call.q @ call.k.mT @ call.v
     if call.mask is None and call.alibi_slopes is None and is_small(call):
         return _sdpa(call)
     return chunks.by_batch(call, _attend_batch, chunks.MAX_LAUNCH_BATCH)

@@ -27,6 +27,7 @@ from ..kernels.support import (
     triton_declines,
     triton_unavailable,
 )
+from ..masks import peak_at_zero, row_peaks
 from ..torch_modes import own_dtypes_and_devices
 from .backend import Backend
 from .sequences import Sequences
@@ -37,14 +38,19 @@ HOPPER_WINS_TOKENS = 16384  # from here on it is faster than cuDNN
 
 
 def _mask_arguments(call: Call) -> dict[str, Any]:
-    mask, strides = call.mask, [0, 0, 0, 0]
+    mask, peaks, strides = call.mask, None, [0, 0, 0, 0]
+    if mask is not None and mask.is_floating_point():
+        if call.has_query_mask or call.causal:  # a shifted copy would have a row for each query
+            peaks = row_peaks(call)
+        else:
+            mask = peak_at_zero(mask)
     if mask is not None:
         if mask.stride(3) > 1:
             mask = mask.contiguous()
         strides = [stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
         mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
     names = "mask_batch", "mask_head", "mask_query", "MASK_KEY"
-    return {"mask": mask, "MASK_HAS_ROWS": strides[2] != 0, **dict(zip(names, strides, strict=True))}
+    return {"mask": mask, "row_peaks": peaks, "MASK_HAS_ROWS": strides[2] != 0} | dict(zip(names, strides, strict=True))
 
 
 def attend_with(call: Call, sequences: Sequences | None, launch: Launch) -> Tensor:
@@ -76,7 +82,7 @@ def attend_with(call: Call, sequences: Sequences | None, launch: Launch) -> Tens
 
 def _attend_portable(call: Call, sequences: Sequences | None = None) -> Tensor:
     device, dim = call.q.device, call.q.shape[3]
-    mask_kind = None if call.mask is None else (call.mask.dtype, call.has_query_mask)
+    mask_kind = None if call.mask is None else (call.mask.dtype, call.has_query_mask, call.causal)
     launches = architecture_of(device).dense_launches_for(dim, call.has_query_mask)
     return run_first_that_fits(("dense", device, dim, mask_kind), launches, partial(attend_with, call, sequences))
 

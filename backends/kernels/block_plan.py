@@ -62,11 +62,9 @@ class KeyOrder:
     limits: Tensor  # int32: the most blocks of a list that may skip the bias, then the most that are read
 
     @staticmethod
-    def fixed(call: Call, order: Tensor, unbiased: range) -> "KeyOrder":
+    def fixed(batch: int, bias: Tensor | None, order: Tensor, unbiased: range) -> "KeyOrder":
         """`order` whatever the mask. Whole blocks hold only the keys in `unbiased`, and skip the bias if it is 0."""
-        batch = len(call.q)
         limits = order.new_full((batch, 2), NO_LIMIT)
-        bias = key_bias(call)
         if bias is None:
             bias = order.new_zeros(len(order), dtype=torch.float32).expand(batch, -1)
         else:
@@ -74,10 +72,8 @@ class KeyOrder:
         return KeyOrder(bias, order.expand(batch, -1), limits)
 
     @staticmethod
-    def by_mask(call: Call, block_keys: int) -> "KeyOrder":
+    def by_mask(bias: Tensor, block_keys: int) -> "KeyOrder":
         """Dense attention may take its keys in any order: unbiased ones first, and hidden ones not at all."""
-        bias = key_bias(call)
-        assert bias is not None
         biased, hidden = bias != 0, bias == -math.inf
         unbiased_blocks = (~biased).sum(1) // block_keys
         read_blocks = (((~hidden).sum(1) + block_keys - 1) // block_keys).clamp(min=1)
@@ -95,9 +91,10 @@ class BlockPlan:
 
 def dense_plan(call: Call, shape: BlockShape) -> BlockPlan:
     """Self-attention in which every query sees every key. Nothing is uploaded, so a CUDA graph can hold it."""
-    _, heads, tokens, _ = call.q.shape
+    batch, heads, tokens, _ = call.q.shape
     table, order, group_bounds = _dense_tables(tokens, shape, call.q.device)
-    keys = KeyOrder.fixed(call, order, range(tokens)) if call.mask is None else KeyOrder.by_mask(call, shape.keys)
+    bias = key_bias(call)
+    keys = KeyOrder.fixed(batch, None, order, range(tokens)) if bias is None else KeyOrder.by_mask(bias, shape.keys)
     return BlockPlan([table] * heads, PackedRows(tokens), group_bounds, keys)
 
 

@@ -5,18 +5,16 @@ import triton.language as tl
 
 from .softmax import LOG2_E, absorb_block, finish_softmax, start_softmax
 
-# A finite mask value must stay finite in powers of two: SDPA tells it from minus infinity.
-LOWEST_BIAS = tl.constexpr(-1.0e38)
-
 
 @triton.jit
-def mask_bias(mask: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def mask_bias(mask: tl.tensor, inside: tl.tensor, row_peak: tl.tensor) -> tl.tensor:
     entries = tl.load(mask, inside, 0)
     if entries.dtype == tl.uint8:
         bias = tl.where(entries != 0, 0.0, float("-inf"))
+    elif row_peak is not None:
+        bias = (entries.to(row_peak.dtype) - row_peak).to(tl.float32) * LOG2_E
     else:
-        bias = entries.to(tl.float32)
-        bias = tl.where(bias == float("-inf"), bias, tl.maximum(bias, LOWEST_BIAS) * LOG2_E)
+        bias = entries * LOG2_E
     return bias
 
 
@@ -26,11 +24,11 @@ def mask_bias(mask: tl.tensor, inside: tl.tensor) -> tl.tensor:
         "out_batch", "out_head", "out_token", "mask_batch", "mask_head", "mask_query", "slopes_batch",
         "heads", "heads_per_kv", "query_count", "key_count",
     ],
-    do_not_specialize_on_alignment=["mask", "slopes", "cu_seqlens_q", "cu_seqlens_k"],
+    do_not_specialize_on_alignment=["mask", "row_peaks", "slopes", "cu_seqlens_q", "cu_seqlens_k"],
 )  # fmt: skip
 def attend_dense(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor,
-    mask: tl.tensor, slopes: tl.tensor, cu_seqlens_q: tl.tensor, cu_seqlens_k: tl.tensor,
+    mask: tl.tensor, row_peaks: tl.tensor, slopes: tl.tensor, cu_seqlens_q: tl.tensor, cu_seqlens_k: tl.tensor,
     q_batch: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
     k_batch: tl.tensor, k_head: tl.tensor, k_token: tl.tensor,
     v_batch: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
@@ -71,6 +69,9 @@ def attend_dense(
     v_within = within.to(tl.int64)[:, None] * v_token * STRIDE_UNIT + cols
     if mask is not None:
         mask += batch * mask_batch + head * mask_head
+    row_peak = None
+    if row_peaks is not None:
+        row_peak = tl.load(row_peaks + (batch * heads + head) * query_count + query, query < query_count, 0.0)
     if slopes is not None:
         slope = tl.load(slopes + batch * slopes_batch + head) * LOG2_E
 
@@ -98,9 +99,9 @@ def attend_dense(
                 scores -= slope * tl.abs(query + (key_count - query_count) - key[None, :])
             if MASK_HAS_ROWS:
                 entries = mask + query.to(tl.int64) * mask_query + key[None, :] * MASK_KEY
-                scores += mask_bias(entries, (query < query_count) & inside[None, :])
+                scores += mask_bias(entries, (query < query_count) & inside[None, :], row_peak)
             elif mask is not None:
-                scores += mask_bias(mask + key * MASK_KEY, inside)[None, :]
+                scores += mask_bias(mask + key[None, :] * MASK_KEY, inside[None, :], row_peak)
             if AT_EDGE:
                 scores = tl.where(inside[None, :], scores, float("-inf"))
                 if CAUSAL:

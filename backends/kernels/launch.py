@@ -12,6 +12,7 @@ from torch import Tensor
 from ..contract import BackendError, Call
 from .launch_settings import Launch
 
+ALIGNMENT_BYTES = 16
 LOG2_E = math.log2(math.e)
 # For every launch. The softmax counts on fused multiply-adds, which Triton plans to turn off by default.
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
@@ -34,17 +35,31 @@ def unit_strides(x: Tensor) -> list[int]:
     return [stride // unit for stride in x.stride()[:-1]]
 
 
-def _addressable(x: Tensor) -> Tensor:
-    unit = stride_unit(x.shape[3])
+def starts_aligned(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """The part of alignment that shapes and strides do not tell. It is cheap enough to ask on every small call."""
+    if torch.compiler.is_compiling():  # the compiler aligns its kernels' inputs, and its tensors have no address
+        return True
+    if q.is_cuda:
+        return (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT_BYTES == 0
+    return (q.storage_offset() | k.storage_offset() | v.storage_offset()) * q.itemsize % ALIGNMENT_BYTES == 0
+
+
+def has_aligned_strides(x: Tensor) -> bool:
     batch, head, token, channel = x.stride()
-    if channel == 1 and (batch | head | token) % unit == 0 and x.data_ptr() % 16 == 0:
+    return channel == 1 and (batch | head | token) % stride_unit(x.shape[3]) == 0
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Fused kernels load 16 bytes at a time. Some refuse other rows, and cuDNN's reads the wrong numbers."""
+    if has_aligned_strides(x) and starts_aligned(x, x, x):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def kernel_ready(call: Call) -> Call:
     """The same call with aligned rows. No tensor that a model hands over needs a copy."""
-    return replace(call, q=_addressable(call.q), k=_addressable(call.k), v=_addressable(call.v))
+    q, k, v = aligned(call.q), aligned(call.k), aligned(call.v)
+    return call if q is call.q and k is call.k and v is call.v else replace(call, q=q, k=k, v=v)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

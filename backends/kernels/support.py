@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..contract import BackendError, Call
+from ..contract import Call, UntriedKernelError
 from ..refusals import not_inference_in
 from ..torch_modes import is_capturing_graph, own_dtypes_and_devices
 from .launch import on_device
@@ -65,7 +65,7 @@ def failed_trial(
 ) -> str | None:
     """`failure_of_check` for `trial(device, *variant)`, which is launched once in a process."""
     if is_capturing_graph():
-        raise BackendError(
+        raise UntriedKernelError(
             "A kernel is checked at its first use, which cannot be done while a CUDA graph is captured. "
             "Run the same call once before the capture."
         )

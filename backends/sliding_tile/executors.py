@@ -8,6 +8,7 @@ from torch import Tensor
 from ..contract import Call
 from ..kernels.launch_settings import architecture_of
 from ..kernels.support import fits_hopper, trial_call
+from ..refusals import not_in_a_graph
 from ..sparse import torch_kernels
 from ..sparse.executor_choice import Executor, first_working, why_not_triton
 from . import strip_executor, torch_executor, triton_executor
@@ -63,7 +64,7 @@ def declines(call: Call) -> str | None:
             f"Sliding tiles need q, k and v of one length, head size and dtype, and got {found}. "
             "Use dense attention for this call."
         )
-    return None
+    return not_in_a_graph("sliding-tile attention")
 
 
 def choose(sparse: TileCall) -> TileExecutor:

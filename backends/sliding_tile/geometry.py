@@ -52,10 +52,14 @@ def window_starts(tiles: int, window: int) -> Tensor:
     return (torch.arange(tiles) - extent // 2).clamp(0, tiles - extent)
 
 
-def axis_visibility(tiles: int, window: int) -> Tensor:
+def axis_visibility(tiles: int, window: int, query_tiles: Tensor) -> Tensor:
     """(query tile, key tile) on one axis: True where the key tile is in range."""
-    offsets = torch.arange(tiles) - window_starts(tiles, window)[:, None]
+    offsets = torch.arange(tiles) - window_starts(tiles, window)[query_tiles, None]
     return (offsets >= 0) & (offsets < window_extent(tiles, window))
+
+
+def tile_count(grid_thw: Thw, tile_thw: Thw) -> int:
+    return math.prod(-(-size // step) for size, step in zip(grid_thw, tile_thw, strict=True))
 
 
 @cached(16 * MIB)
@@ -103,7 +107,7 @@ class Tiling:
     already_tiled: bool = False  # the grid's tokens arrive in tile order instead of raster order
 
     def __post_init__(self) -> None:
-        tiles = math.prod(-(-size // step) for size, step in zip(self.sequence.grid_thw, self.tile_thw, strict=True))
+        tiles = tile_count(self.sequence.grid_thw, self.tile_thw)
         if tiles > MAX_TILES:
             tile, grid = ",".join(map(str, self.tile_thw)), "x".join(map(str, self.sequence.grid_thw))
             raise ValueError(
@@ -172,7 +176,8 @@ class Tiling:
         """The share of video query-key pairs that a window computes exactly."""
         pairs = 1
         for sizes, window in zip(self.axis_tile_sizes, window_tiles, strict=True):
-            pairs *= int((sizes[:, None] * sizes * axis_visibility(len(sizes), window)).sum())
+            bounds, starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)), window_starts(len(sizes), window)
+            pairs *= int((sizes * (bounds[starts + window_extent(len(sizes), window)] - bounds[starts])).sum())
         return pairs / self.sequence.video_tokens**2
 
 

@@ -2,12 +2,14 @@
 
 import operator
 import re
+import reprlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..checks import make_call
+from ..chunks import by_batch
 from ..contract import BackendError, Call
 from ..torch_modes import own_dtypes_and_devices
 from . import executors
@@ -18,13 +20,14 @@ from .tile_fit import fit_tile
 from .windows import parse_tile, parse_windows
 
 FAR_TILES = ("summarize", "drop")
+MAX_SHAPE_CHARACTERS = 100
 
 Windows = str | Sequence[int] | Sequence[Sequence[int]]
 
 
 def _whole_number(name: str, value: int, least: int) -> int:
     if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, and is {value!r}.")
+        raise ValueError(f"{name} must be a whole number of at least {least}, and is {reprlib.repr(value)}.")
     return operator.index(value)
 
 
@@ -32,7 +35,8 @@ def _token_sequence(call: Call, grid: Sequence[int], before: int, after: int) ->
     if reason := executors.declines(call):
         raise BackendError(reason)
     if isinstance(grid, str) or not hasattr(grid, "__len__") or len(grid) != 3:
-        raise ValueError(f"grid must be three token counts (T, H, W), such as (21, 30, 52), and is {grid!r}.")
+        found = reprlib.repr(grid)
+        raise ValueError(f"grid must be three token counts (T, H, W), such as (21, 30, 52), and is {found}.")
     t, h, w = (_whole_number("Each size of grid", size, 1) for size in grid)
     sequence = TokenSequence((t, h, w), _whole_number("before", before, 0), _whole_number("after", after, 0))
     if sequence.tokens != call.q.shape[2]:
@@ -46,7 +50,7 @@ def _token_sequence(call: Call, grid: Sequence[int], before: int, after: int) ->
 
 def _summarizes(far_tiles: str) -> bool:
     if far_tiles not in FAR_TILES:
-        raise ValueError(f"far_tiles must be 'summarize' or 'drop', and is {far_tiles!r}.")
+        raise ValueError(f"far_tiles must be 'summarize' or 'drop', and is {reprlib.repr(far_tiles)}.")
     return far_tiles == "summarize"
 
 
@@ -74,6 +78,7 @@ def video_attention(
     """Self-attention over `before` global tokens, a (T, H, W) grid in raster order, and `after` global tokens.
 
     `windows` counts tiles: "auto", text as the settings node takes it, one triple, or one triple for each head.
+    Each clip of a batch gets its own "auto" windows, as if it were alone.
     `mask` is a key mask.
     """
     call = make_call(q, k, v, mask=mask, scale=scale, layout=layout)
@@ -82,8 +87,14 @@ def video_attention(
     check_density(density)
     with own_dtypes_and_devices(q.device):
         tiling = tiling_of(tokens, parse_tile(tile) or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
-        chosen = select_windows(call, tiling, density, summarize) if spec.is_auto else spec.for_heads(call.q.shape[1])
-        out = _attend(TileCall(call, tiling, chosen, summarize, qk_8bit))
+
+        def attend_clip(clip: Call) -> Tensor:
+            return _attend(TileCall(clip, tiling, select_windows(clip, tiling, density, summarize), summarize, qk_8bit))
+
+        if spec.is_auto:
+            out = by_batch(call, attend_clip, 1)
+        else:
+            out = _attend(TileCall(call, tiling, spec.for_heads(call.q.shape[1]), summarize, qk_8bit))
     return out.transpose(1, 2) if layout == "bshd" else out
 
 
@@ -101,7 +112,10 @@ def choose_windows(
     far_tiles: str = "summarize",
     layout: str = "bhsd",
 ) -> tuple[Thw, list[Thw]]:
-    """The tile and the windows that `video_attention` would choose, to pass to later calls."""
+    """The tile and the windows that `video_attention` would choose for a clip, to pass to later calls.
+
+    A batch gets the one list that suits all its clips best.
+    """
     call = make_call(q, k, v, scale=scale, layout=layout)
     tokens = _token_sequence(call, grid, before, after)
     with own_dtypes_and_devices(q.device):
@@ -111,9 +125,11 @@ def choose_windows(
 
 
 def _whole_tile_grid(dit_seq_shape: str) -> Thw:
-    match = re.fullmatch(r"\s*(\d+)\s*x\s*(\d+)\s*x\s*(\d+)\s*", str(dit_seq_shape), re.IGNORECASE)
-    if match is None:
-        raise ValueError(f"dit_seq_shape must be 'TxHxW' in tokens, such as '30x48x80', and is {dit_seq_shape!r}.")
+    is_short_text = isinstance(dit_seq_shape, str) and len(dit_seq_shape) <= MAX_SHAPE_CHARACTERS
+    match = is_short_text and re.fullmatch(r"\s*(\d+)\s*x\s*(\d+)\s*x\s*(\d+)\s*", dit_seq_shape, re.IGNORECASE)
+    if not match:
+        found = reprlib.repr(dit_seq_shape)
+        raise ValueError(f"dit_seq_shape must be 'TxHxW' in tokens, such as '30x48x80', and is {found}.")
     t, h, w = map(int, match.groups())
     if any(size % step for size, step in zip((t, h, w), PUBLISHED_TILE, strict=True)):
         raise ValueError(

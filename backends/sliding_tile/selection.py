@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import reprlib
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -16,8 +17,9 @@ MAX_SIZES_PER_AXIS = 7  # so at most 343 candidate windows, on any grid
 
 
 def check_density(density: float) -> float:
-    if not 0 < density <= 1:
-        raise ValueError(f"density: {density!r} is not a share. Type a number above 0 and up to 1, such as 0.25.")
+    if isinstance(density, str) or not 0 < density <= 1:
+        found = reprlib.repr(density)
+        raise ValueError(f"density: {found} is not a share. Type a number above 0 and up to 1, such as 0.25.")
     return density
 
 

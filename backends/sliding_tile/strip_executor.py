@@ -13,7 +13,6 @@ from torch import Tensor
 from ..chunks import head_sets
 from ..contract import Call
 from ..kernels.launch import kernel_ready
-from ..masks import HIDDEN, key_bias
 from ..sparse import torch_kernels
 from .geometry import TokenSequence
 from .positions import Positions, positions_of
@@ -21,6 +20,8 @@ from .strips import ITEM_QUERIES, Strips, strips_of
 from .summaries import pool_summaries
 from .tile_call import TileCall
 from .torch_executor import BIAS_SHIFT, GATHER_BYTES, attend_torch
+
+LOWEST_BIAS = torch.finfo(torch.float16).min
 
 
 def _gather(sources: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
@@ -39,7 +40,7 @@ def _global_rows(x: Tensor, positions: Positions, bias: Tensor) -> Tensor:
 def _merge_tail(output: Tensor, log_total: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor) -> None:
     """Let biased keys join a finished softmax, in place."""
     # Finite, since PyTorch's versions disagree on the total of a row that sees nothing.
-    tail, tail_log_total = torch_kernels.attend_biased(q, k, v, scale, (bias - BIAS_SHIFT).clamp_(min=HIDDEN))
+    tail, tail_log_total = torch_kernels.attend_biased(q, k, v, scale, (bias - BIAS_SHIFT).clamp_(min=LOWEST_BIAS))
     log_odds = (tail_log_total - log_total + BIAS_SHIFT)[..., None]
     # Each share is rounded by itself: in 16 bits, one minus the other would be too coarse.
     output.mul_((-log_odds).sigmoid_().to(output.dtype)).addcmul_(tail, log_odds.sigmoid().to(output.dtype))
@@ -86,7 +87,7 @@ def _attend_global_queries(call: Call, sequence: TokenSequence, positions: Posit
 
 def attend_strips(sparse: TileCall) -> Tensor:
     tiling, call = sparse.tiling, kernel_ready(sparse.dense)
-    positions, bias = positions_of(tiling, call.q.device), key_bias(call)
+    positions, bias = positions_of(tiling, call.q.device), sparse.key_bias()
     if bias is not None and bias[:, positions.grid].any():
         return attend_torch(sparse)
     by_window = {x: strips_of(tiling, tiling.extent(x), sparse.summarize, call.q.device) for x in set(sparse.windows)}

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ..contract import Call
+from ..masks import key_bias
 from .geometry import Thw, Tiling
 
 
@@ -15,3 +18,6 @@ class TileCall:
     windows: tuple[Thw, ...]  # one for each query head, in tiles
     summarize: bool  # far tiles count through pooled keys and values, instead of being dropped
     qk_8bit: bool = False  # a permission: used only where it is faster
+
+    def key_bias(self) -> Tensor | None:
+        return key_bias(self.dense, windowed=not self.summarize)

@@ -5,10 +5,11 @@ import math
 from collections import Counter
 from functools import lru_cache
 
-from .geometry import SUMMARY_TOKENS, WHOLE_AXIS, Thw, window_extent, window_starts
+from .geometry import MAX_TILES, SUMMARY_TOKENS, WHOLE_AXIS, Thw, tile_count, window_extent, window_starts
 
 BLOCK = 128  # the kernels pad queries, and each run of keys along w, to this many tokens
 MAX_TOKENS = 256
+LARGEST_TOKENS = 1024  # so that the tile can still be typed, whatever its shape
 MIN_TILES = 3  # with fewer on an axis, a window of 3 is already all of it
 
 _TYPICAL_WINDOWS = ((3, 3, 3), (1, WHOLE_AXIS, WHOLE_AXIS), (WHOLE_AXIS, 3, 3), (3, 5, 5))
@@ -20,14 +21,31 @@ _SPAN_EXPONENT = 0.5
 
 @lru_cache(maxsize=64)
 def fit_tile(grid_thw: Thw) -> Thw:
-    """At most 256 tokens, and at least three tiles on every axis of three tokens or more."""
-    t_steps, h_steps, w_steps = (
-        [step for step in range(1, min(size, MAX_TOKENS) + 1) if math.ceil(size / step) >= min(size, MIN_TILES)]
-        for size in grid_thw
-    )
-    tiles = [(t, h, w) for t in t_steps for h in h_steps for w in w_steps[: MAX_TOKENS // (t * h)]]
+    """At most 256 tokens, and at least three tiles on every axis of three tokens or more.
+
+    Only a grid that would have too many such tiles gets larger ones.
+    """
+    most = MAX_TOKENS
+    while not (tiles := _tiles_within_the_limit(grid_thw, most)):
+        most *= 2
+        if most > LARGEST_TOKENS:
+            raise ValueError(
+                f"The grid is too large: no tile of up to {LARGEST_TOKENS} tokens cuts it into at most {MAX_TILES} "
+                "tiles. Give the grid in tokens and not in pixels, or split the clip."
+            )
     smallest = max(map(math.prod, tiles)) * 3 // 8  # smaller tiles are mostly padding, and not worth scoring
     return min((tile for tile in tiles if math.prod(tile) >= smallest), key=lambda tile: _cost(grid_thw, tile))
+
+
+def _tiles_within_the_limit(grid_thw: Thw, most_tokens: int) -> list[Thw]:
+    if math.prod(grid_thw) > most_tokens * MAX_TILES:
+        return []
+    t_steps, h_steps, w_steps = (
+        [step for step in range(1, min(size, most_tokens) + 1) if math.ceil(size / step) >= min(size, MIN_TILES)]
+        for size in grid_thw
+    )
+    tiles = ((t, h, w) for t in t_steps for h in h_steps[: most_tokens // t] for w in w_steps[: most_tokens // (t * h)])
+    return [tile for tile in tiles if tile_count(grid_thw, tile) <= MAX_TILES]
 
 
 def padded_work(grid_thw: Thw, tile_thw: Thw, window_tiles: Thw) -> float:

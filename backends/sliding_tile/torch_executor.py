@@ -3,13 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..chunks import head_sets
-from ..masks import key_bias
+from ..masks import in_dtype
 from ..sparse.torch_kernels import attend_boxes
 from .boxes import BoxBatch, box_batches
 from .geometry import Thw
@@ -30,12 +30,14 @@ class Keys:
     k: Tensor
     v: Tensor
     bias: Tensor | None  # of each row; None where it would be all zeros
+    is_soft: bool  # the model's mask may weight keys, so a box's largest bias can lie anywhere
 
 
 def _with_summaries(keys: Keys, positions: Positions) -> Keys:
     bias = keys.k.new_zeros(len(keys.k), dtype=torch.float32) if keys.bias is None else keys.bias
     pooled = pool_summaries(keys.k, keys.v, positions, bias)
-    return Keys(*(torch.cat(pair) for pair in zip((keys.k, keys.v, bias), pooled, strict=True)))
+    k, v, bias = (torch.cat(pair) for pair in zip((keys.k, keys.v, bias), pooled, strict=True))
+    return replace(keys, k=k, v=v, bias=bias)
 
 
 def _gather(x: Tensor, rows: Tensor) -> Tensor:
@@ -53,9 +55,11 @@ def _attend_batch(q: Tensor, keys: Keys, batch: BoxBatch, positions: Positions, 
     step = math.ceil(len(key_rows) / calls)
     for first in range(0, len(key_rows), step):
         part = slice(first, first + step)
-        bias = None if keys.bias is None else keys.bias[key_rows[part]] - BIAS_SHIFT
+        bias = None if keys.bias is None else keys.bias[key_rows[part]]
         if bias is not None and batch.far_summaries is not None:
             bias[:, -batch.far_summaries.shape[1] :].masked_fill_(~batch.far_summaries[part], -math.inf)
+        if bias is not None:
+            bias = in_dtype(bias, q.dtype) if keys.is_soft else bias - BIAS_SHIFT
         boxes = _gather(q, query_rows[part]), _gather(keys.k, key_rows[part]), _gather(keys.v, key_rows[part])
         result = attend_boxes(*boxes, scale, bias)
         out.index_copy_(0, query_rows[part].flatten(), result.transpose(1, 2).flatten(0, 1))
@@ -76,7 +80,8 @@ def _heads_by_window(sparse: TileCall) -> Iterator[tuple[Thw, Sequence[int]]]:
 def attend_torch(sparse: TileCall) -> Tensor:
     call, tiling = sparse.dense, sparse.tiling
     positions = positions_of(tiling, call.q.device)
-    bias = key_bias(call)
+    bias = sparse.key_bias()
+    is_soft = call.mask is not None and call.mask.is_floating_point()
     out = call.new_output()
 
     for extent, heads in _heads_by_window(sparse):
@@ -87,7 +92,7 @@ def attend_torch(sparse: TileCall) -> Tensor:
             if bias is not None:
                 for x in (k, v):
                     x.masked_fill_((bias[entry] == -math.inf)[:, None, None], 0)
-            keys = Keys(k, v, None if bias is None else bias[entry])
+            keys = Keys(k, v, None if bias is None else bias[entry], is_soft)
             result = torch.empty_like(q)
             if len(positions.others):
                 queries, every_bias = _gather(q, positions.others[None]), None if bias is None else bias[entry, None]

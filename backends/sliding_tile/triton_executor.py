@@ -30,10 +30,11 @@ def _plan(sparse: TileCall, shape: BlockShape) -> BlockPlan:
         x: block_table(tiling, tiling.extent(x), sparse.summarize, shape, call.q.device) for x in set(sparse.windows)
     }
     order, group_bounds = _pack_tables(tiling, call.q.device)
-    if call.mask is not None and len(tiling.tile_sizes) == 1 and sequence.tokens == sequence.video_tokens:
-        keys = KeyOrder.by_mask(call, shape.keys)
+    bias = sparse.key_bias()
+    if bias is not None and len(tiling.tile_sizes) == 1 and sequence.tokens == sequence.video_tokens:
+        keys = KeyOrder.by_mask(bias, shape.keys)
     else:
-        keys = KeyOrder.fixed(call, order, sequence.video)
+        keys = KeyOrder.fixed(len(call.q), bias, order, sequence.video)
     packing = PackedRows(sequence.tokens, len(tiling.summary_tiles) if sparse.summarize else 0)
     return BlockPlan([by_window[window] for window in sparse.windows], packing, group_bounds, keys)
 

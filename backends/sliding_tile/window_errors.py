@@ -2,7 +2,7 @@
 
 Softmax is a ratio of two sums over the keys. For a sampled query, each tile's part of both sums is taken once.
 A window's output is then what the query always sees (the global keys, and every summary) plus, for each tile in the
-window, what its keys add over its summaries. One product with a table of zeros and ones does that for all windows.
+window, what its keys add over its summaries. A window is a box, so one small product for each axis does that for all.
 """
 
 import math
@@ -21,7 +21,8 @@ from .block_softmax import Blocks, BlockSoftmax, fastest_method, in_pytorch
 from .geometry import SUMMARY_TOKENS, Tiling, axis_visibility
 
 HEADS_BYTES = 256 * 2**20  # for the heads that are scored together
-VISIBILITY_BYTES = 48 * 2**20  # for the table of the queries that are scored together
+# One head may take this much for each token. Its queries then need a number of passes that no length increases.
+BYTES_PER_TOKEN = 1024
 _TINY = 1e-30
 _POOLING_SCALE = 1 / (2 * SUMMARY_TOKENS)  # a power of two that keeps a group's sum within fp16's range
 
@@ -32,38 +33,52 @@ def window_errors(call: Call, tiling: Tiling, sizes: Sequence[Sequence[int]], su
     device, dtype = call.q.device, _product_dtype(call.q)
     batch, heads = call.q.shape[:2]
     tokens, is_key, membership = (upload(table, device) for table in _block_tables(tiling))
-    blocks, windows = len(tokens), math.prod(map(len, sizes))
+    windows = math.prod(map(len, sizes))
     sample = sample_positions(tiling.sequence.video_tokens, "selection", seed)
-    if (biases := key_bias(call)) is None:
+    if (biases := key_bias(call, windowed=not summarize)) is None:
         biases = torch.zeros(batch, tiling.sequence.tokens, dtype=torch.float32, device=device)
     block_softmax = fastest_method(call, membership.shape[1], summarize)
     totals = torch.zeros(heads, windows + 1, dtype=torch.float32, device=device)
-    for positions in sample.split(max(1, VISIBILITY_BYTES // (4 * windows * blocks))):
+
+    def head_bytes(queries: int) -> int:
+        return _bytes_per_head(call, dtype, queries, membership.shape, windows, block_softmax is in_pytorch)
+
+    passes = math.ceil(head_bytes(len(sample)) / max(HEADS_BYTES, BYTES_PER_TOKEN * tiling.sequence.tokens))
+    for positions in sample.chunk(passes):
         rows = upload(tiling.order[positions], device)
-        visible = _visibility(tiling, sizes, positions, blocks, device)
-        head_bytes = _bytes_per_head(call, dtype, len(rows), membership.shape, windows, block_softmax is in_pytorch)
+        visible = _visibility(tiling, sizes, positions, device)
+        kv_heads_at_once = max(1, HEADS_BYTES // head_bytes(len(rows)))
         for item, item_bias in enumerate(biases):
             bias = item_bias[tokens].masked_fill(~is_key, -math.inf)
             pooling = (membership * (bias.exp() * _POOLING_SCALE)[:, None]).to(dtype) if summarize else None
             keys = Blocks(tokens.flatten(), bias.to(dtype), pooling)
             q = (call.q[item][:, rows].float() * call.scale).to(dtype)
-            for part, chunk in head_chunks(call, max(1, HEADS_BYTES // head_bytes) * call.heads_per_kv):
+            for part, chunk in head_chunks(call, kv_heads_at_once * call.heads_per_kv):
                 for member in range(call.heads_per_kv):  # one query head for each key head, so no key is copied
                     q_heads = slice(part.start + member, part.stop, call.heads_per_kv)
-                    softmax = block_softmax(q[q_heads], chunk.k[item], chunk.v[item], keys)
-                    totals[q_heads] += _squared_errors(_block_sums(softmax, keys), visible)
-                    del softmax  # before the next, which would double the peak
+                    sums = _block_sums(block_softmax(q[q_heads], chunk.k[item], chunk.v[item], keys), keys)
+                    totals[q_heads] += _squared_errors(sums, visible)
+                    del sums  # before the next, which would double the peak
     return (totals[:, :-1] / totals[:, -1:].clamp_min(_TINY)).nan_to_num(1 / _TINY, 1 / _TINY)
 
 
-def _squared_errors(block_sums: tuple[Tensor, ...], visible: Tensor) -> Tensor:
+def _squared_errors(block_sums: tuple[Tensor, ...], visible: Sequence[Tensor]) -> Tensor:
     """(heads, windows + 1): each window's squared distance from the dense output, then that output's squared norm."""
     sums, masses, summary_sum, summary_mass = block_sums
-    outputs = torch.baddbmm(summary_sum.flatten(1)[:, None], visible, sums.flatten(2)).unflatten(2, sums.shape[2:])
-    outputs /= torch.baddbmm(summary_mass[:, None], visible, masses).clamp_min_(_TINY)[..., None]
+    outputs = _window_sums(sums.flatten(2), summary_sum.flatten(1), visible).unflatten(2, sums.shape[2:])
+    outputs /= _window_sums(masses, summary_mass, visible).clamp_min_(_TINY)[..., None]
     dense = outputs[:, -1:].clone()
     distances = torch.linalg.vector_norm(outputs.sub_(dense), dim=3)
     return torch.cat([distances, torch.linalg.vector_norm(dense, dim=3)], 1).square().sum(0).T
+
+
+def _window_sums(of_blocks: Tensor, of_summaries: Tensor, visible: Sequence[Tensor]) -> Tensor:
+    """(queries, blocks, n) to (queries, windows, n). The blocks after the tiles are global, and in every window."""
+    queries, tiles = len(of_blocks), math.prod(axis.shape[2] for axis in visible)
+    sums = of_blocks[:, None, :tiles]
+    for axis in visible:
+        sums = (axis[:, None] @ sums.reshape(queries, sums.shape[1], axis.shape[2], -1)).flatten(1, 2)
+    return sums.add_((of_summaries + of_blocks[:, tiles:].sum(1))[:, None])
 
 
 def _block_sums(softmax: BlockSoftmax, keys: Blocks) -> tuple[Tensor, ...]:
@@ -97,25 +112,14 @@ def _block_sums(softmax: BlockSoftmax, keys: Blocks) -> tuple[Tensor, ...]:
 
 
 def _visibility(
-    tiling: Tiling, sizes: Sequence[Sequence[int]], positions: Tensor, blocks: int, device: torch.device
-) -> Tensor:
-    """(queries, windows, blocks): 1 where the query at this place in tile order sees the block."""
+    tiling: Tiling, sizes: Sequence[Sequence[int]], positions: Tensor, device: torch.device
+) -> list[Tensor]:
+    """For each axis, (queries, sizes, tiles): 1 where the query at this place in tile order sees the tile."""
     tiles = torch.bucketize(positions, tiling.tile_sizes.cumsum(0), right=True)
-    t, h, w = (
-        upload(_axis_table(count, tuple(axis))[at], device)
+    return [
+        upload(torch.stack([axis_visibility(count, size, at) for size in axis], 1).float(), device)
         for count, axis, at in zip(tiling.tiles_thw, sizes, tiling.coordinates(tiles), strict=True)
-    )
-    grid = _kronecker(_kronecker(t, h), w)
-    return pad(grid, (0, blocks - grid.shape[2]), value=1)
-
-
-@cached(16 * MIB)
-def _axis_table(tiles: int, sizes: tuple[int, ...]) -> Tensor:
-    return torch.stack([axis_visibility(tiles, size) for size in sizes], 1).float()
-
-
-def _kronecker(a: Tensor, b: Tensor) -> Tensor:
-    return (a[:, :, None, :, None] * b[:, None, :, None, :]).flatten(3).flatten(1, 2)
+    ]
 
 
 @cached(64 * MIB)
@@ -145,7 +149,8 @@ def _bytes_per_head(
     scores, values = queries * blocks * width * dtype.itemsize, blocks * width * dim * dtype.itemsize
     means, summaries = queries * blocks * dim, blocks * groups * (dim * 8 + queries * 16)
     converted = 0 if call.v.dtype == dtype else values
-    stages = [means * (dtype.itemsize + 4) + queries * windows * dim * 4]
+    # The float32 sums, and about as much again while the axes are summed.
+    stages = [means * 8 + queries * windows * dim * 4]
     if stores_scores:
         stages += [2 * scores + converted, scores + values + converted + means * dtype.itemsize]
     return max(stages) + summaries

@@ -5,6 +5,9 @@ import random
 import torch
 from torch import Tensor
 
+from ..contract import BackendError
+from ..refusals import not_in_a_graph
+
 SAMPLED_QUERIES = 64
 
 
@@ -21,4 +24,6 @@ def sample_positions(tokens: int, purpose: str, seed: int) -> Tensor:
 
 def upload(table: Tensor, device: torch.device) -> Tensor:
     """Copy from the CPU without waiting for queued kernels. Only CUDA keeps a short-lived source safe meanwhile."""
+    if reason := not_in_a_graph("sparse attention"):
+        raise BackendError(reason)
     return table.to(device, non_blocking=device.type == "cuda")
