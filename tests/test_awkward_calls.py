@@ -1,10 +1,12 @@
-"""Calls on which a kernel, left to itself, is silently wrong. Each goes through the public functions."""
+"""Calls on which a kernel, left to itself, is silently wrong."""
 
 import pytest
 import torch
 
 import reference
 from attention_backends.backends import BackendError, attention, varlen_attention, video_attention
+from attention_backends.nodes.routing.dense_route import DenseRoute
+from attention_backends.nodes.routing.host_call import HostCall
 from dense_cases import Case, assert_close
 
 GRID, TILE = (4, 16, 16), (2, 8, 8)
@@ -73,7 +75,7 @@ def test_every_way_to_hide_a_key_hides_it_from_tiles(device, hidden):
 @pytest.mark.parametrize("backend", ["auto", "pytorch", "neuron_bmm"])
 def test_no_keys_give_zeros(device, dtype, backend):
     q, k, v = inputs(device, dtype)
-    assert torch.equal(attention(q, k[:, :1, :0], v[:, :1, :0], backend=backend), torch.zeros_like(q))
+    assert torch.equal(attention(q.abs(), k[:, :1, :0], v[:, :1, :0], backend=backend), torch.zeros_like(q))
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True, "mask": KEYS[:70] > 0}], ids=["plain", "masked"])
@@ -96,6 +98,18 @@ def test_a_view_off_a_16_byte_boundary(device, tokens, which):
         got = attention(*qkv)
     assert launched.addresses and all(address % 16 == 0 for address in launched.addresses)
     assert_close(got[:, :, -64:], reference.attention(qkv[0][:, :, -64:], *qkv[1:]), got.dtype)
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_such_a_view_after_the_node_has_decided_for_its_shape(device, which):
+    route, qkv = DenseRoute(None, strict=False), list(inputs(device, torch.bfloat16, 256))
+    keywords = {"skip_reshape": True, "skip_output_reshape": True}
+    route.attend(HostCall.of(None, tuple(qkv), (2,), keywords))
+    qkv[which] = shifted(qkv[which])
+    with LaunchedAddresses() as launched:
+        got, _ = route.attend(HostCall.of(None, tuple(qkv), (2,), keywords))
+    assert launched.addresses and all(address % 16 == 0 for address in launched.addresses)
+    assert_close(got, reference.attention(*qkv), got.dtype)
 
 
 class LaunchedAddresses(torch.overrides.TorchFunctionMode):

@@ -74,7 +74,8 @@ def test_a_replay_of_dense_attention_is_right(device, backend, tokens, masked):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        attention(q, k, v, backend=backend, **options)
+        for warmed in (backend, "pytorch"):  # which `auto` turns to where flash declines
+            attention(q, k, v, backend=warmed, **options)
     with torch.cuda.graph(graph, stream=stream):
         got = attention(q, k, v, backend=backend, **options)
     release_memory()

@@ -8,6 +8,9 @@ import torch
 
 import reference
 from attention_backends.backends import BackendError, attention, video_attention
+from attention_backends.backends.adaptive import adaptive_executors
+from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
+from attention_backends.backends.checks import make_call
 from attention_backends.backends.dense import pytorch
 from attention_backends.backends.masks import in_dtype
 from attention_backends.backends.sliding_tile import executors
@@ -74,6 +77,31 @@ def test_tile_executors(executor, device, monkeypatch):  # noqa: F811
         tolerance = INT8_TOLERANCE if executor is executors.PORTABLE_8BIT else reference.TOLERANCE[dtype]
         assert got.dtype == dtype, seed
         assert reference.relative_error(got[:1], want[:1]) < tolerance, seed
+
+
+@pytest.mark.parametrize("fastest", [False, True], ids=["plain", "fastest"])
+@pytest.mark.parametrize("density", [0.4, 1.0])
+def test_adaptive_executors(device, density, fastest):
+    """The result is random, so it is held to that of the first clip alone, with tidy inputs and the same seed."""
+    if fastest and not ON_GPU:
+        pytest.skip("the CPU has only the plain executor")
+    tokens = 900
+    for seed in SEEDS[:22]:
+        draw = Draw(seed)
+        dtype = draw.random.choice([torch.float16, torch.bfloat16])
+        *qkv, _ = Case(queries=tokens, keys=tokens, kv_heads=1, dim=64, dtype=dtype).arguments(device)
+        mask = draw.mask((2, 1, 1, tokens), device)
+        bias = reference.additive(without_offset(mask[:1]))
+        tidy = make_call(*(x[:1] for x in qkv), mask=bias.masked_fill(bias < -9000, -math.inf).float())
+        alone = AdaptiveCall(tidy, density, exact=(range(20),), seed=seed)
+        awkward = replace(alone, dense=make_call(*draw.qkv(*qkv), mask=mask))
+        assert alone.is_dense == (density == 1)
+        chosen = adaptive_executors.choose(alone) if fastest else adaptive_executors.PLAIN
+        want = reference.attention(tidy.q, tidy.k, tidy.v, bias) if alone.is_dense else chosen.attend(alone).output
+        with draw.autocast(device):
+            got = chosen.attend(awkward).output
+        assert got.dtype == dtype, seed
+        assert reference.relative_error(got[:1], want) < reference.TOLERANCE[dtype], seed
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

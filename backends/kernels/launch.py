@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ ALIGNMENT_BYTES = 16
 LOG2_E = math.log2(math.e)
 # For every launch. The softmax counts on fused multiply-adds, which Triton plans to turn off by default.
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
+
+Result = TypeVar("Result")
 
 _too_large: set[tuple[Hashable, Launch]] = set()
 
@@ -41,7 +43,8 @@ def starts_aligned(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return True
     if q.is_cuda:
         return (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT_BYTES == 0
-    return (q.storage_offset() | k.storage_offset() | v.storage_offset()) * q.itemsize % ALIGNMENT_BYTES == 0
+    offsets = int(q.storage_offset()) | int(k.storage_offset()) | int(v.storage_offset())
+    return offsets * q.itemsize % ALIGNMENT_BYTES == 0
 
 
 def has_aligned_strides(x: Tensor) -> bool:
@@ -58,8 +61,10 @@ def aligned(x: Tensor) -> Tensor:
 
 def kernel_ready(call: Call) -> Call:
     """The same call with aligned rows. No tensor that a model hands over needs a copy."""
-    q, k, v = aligned(call.q), aligned(call.k), aligned(call.v)
-    return call if q is call.q and k is call.k and v is call.v else replace(call, q=q, k=k, v=v)
+    q, k, v = call.q, call.k, call.v
+    if starts_aligned(q, k, v) and has_aligned_strides(q) and has_aligned_strides(k) and has_aligned_strides(v):
+        return call
+    return replace(call, q=aligned(q), k=aligned(k), v=aligned(v))
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -67,7 +72,7 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def run_first_that_fits(variant: Hashable, launches: Sequence[Launch], run: Callable[[Launch], Tensor]) -> Tensor:
+def run_first_that_fits(variant: Hashable, launches: Sequence[Launch], run: Callable[[Launch], Result]) -> Result:
     """`variant` is whatever else decides a kernel's size; a setting found too large for it is not tried again."""
     from triton.runtime.errors import OutOfResources
 
