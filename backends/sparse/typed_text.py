@@ -26,7 +26,10 @@ def plain_lines(text: str, name: str) -> list[str]:
     """Lower-case lines with plain punctuation and without comments."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{name}: the text has {len(text):,} characters. Type at most {MAX_CHARACTERS:,}.")
-    plain = unicodedata.normalize("NFKC", text).translate(_PUNCTUATION).lower()
+    # One character at a time: on a whole text, normalising takes quadratic time in a run of combining accents.
+    plain = "".join(unicodedata.normalize("NFKC", character) for character in text).translate(_PUNCTUATION).lower()
+    if len(plain) > 3 * MAX_CHARACTERS:
+        raise ValueError(f"{name}: the text is mostly ligatures. Type plain letters and digits.")
     lines = (_QUOTED_WORD.sub(r"\1", _COMMENT.sub("", line)) for line in plain.splitlines())
     return [" ".join(line.replace('"', ";").split()) for line in lines]  # the other quotes enclose a window
 

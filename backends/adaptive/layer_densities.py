@@ -1,0 +1,66 @@
+"""`max_error`: a layer whose measured error is too high gets more keys from its next step on."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+# On real heads the error falls about as the density to the power -0.65.
+ERROR_EXPONENT = 0.65
+LEAST_GROWTH = 1.25  # so that a layer just above the limit does not creep up step by step
+DENSE_ABOVE = 0.7  # beyond this, dense attention is about as fast
+
+Layer = int | None
+
+
+@dataclass(frozen=True)
+class Raise:
+    density: float
+    step: int  # the first that used it
+
+
+def root_mean_square(errors: Iterable[float]) -> float:
+    """The same in any order, so it does not matter which thread reports first."""
+    return math.sqrt(fmean(error * error for error in errors))
+
+
+def raised_density(density: float, error: float, max_error: float) -> float:
+    if not error < max_error * 1e6:  # also where it is not a number
+        return 1.0
+    raised = density * max((error / max_error) ** (1 / ERROR_EXPONENT), LEAST_GROWTH)
+    return 1.0 if raised > DENSE_ABOVE else math.ceil(raised * 100) / 100
+
+
+class LayerDensities:
+    """For one run. Each clip of a batch has its own, and all prompts of a step get the same."""
+
+    def __init__(self, max_error: float) -> None:
+        self.max_error = max_error
+        self.raises: dict[Layer, Raise] = {}  # the highest that was used, of any clip
+        self._floors: dict[tuple[int, Layer], float] = {}  # by clip and layer
+        self._step = 0
+        self._errors: defaultdict[tuple[int, Layer, float], list[float]] = defaultdict(list)  # of this step
+        self._lock = threading.Lock()
+
+    def begin_step(self, step: int) -> None:
+        with self._lock:
+            if step == self._step:
+                return
+            for (clip, layer, density), errors in self._errors.items():
+                if self.max_error and not (error := root_mean_square(errors)) <= self.max_error:
+                    self._floors[clip, layer] = raised_density(density, error, self.max_error)
+            self._step = step
+            self._errors.clear()
+
+    def density(self, clip: int, layer: Layer, asked: float) -> float:
+        floor = self._floors.get((clip, layer), 0.0)
+        with self._lock:
+            if floor > max(asked, self.raises[layer].density if layer in self.raises else 0.0):
+                self.raises[layer] = Raise(floor, self._step)
+        return max(floor, asked)
+
+    def add_errors(self, clip: int, layer: Layer, density: float, head_errors: Iterable[float]) -> None:
+        with self._lock:
+            self._errors[clip, layer, density].extend(head_errors)

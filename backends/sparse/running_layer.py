@@ -1,0 +1,66 @@
+"""Which layer is running. Calls cannot be counted instead: other patches skip, repeat and split them."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module, ModuleList
+from torch.utils.hooks import RemovableHandle
+
+_ATTENTION_NAME = re.compile("attention|attn", re.IGNORECASE)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside torch.compile's wrapper, if it is in one."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_attention(module: Module) -> bool:
+    return _ATTENTION_NAME.search(type(module).__name__) is not None
+
+
+def find_blocks(network: Module) -> Iterator[Module]:
+    """For a model of no known family: the innermost members of module lists that hold attention, as defined."""
+    for child in map(uncompiled, network.children()):
+        if inner := list(find_blocks(child)):
+            yield from inner
+        elif isinstance(network, ModuleList) and any(
+            is_attention(module) or hasattr(module, "num_heads") for module in child.modules()
+        ):
+            yield child
+
+
+class RunningLayer(threading.local):
+    """Each thread has its own answer."""
+
+    def __init__(self) -> None:
+        self._entered: list[int] = []
+
+    @property
+    def number(self) -> int | None:
+        return self._entered[-1] if self._entered else None
+
+    def watch(self, layers: Mapping[Module, int]) -> list[RemovableHandle]:
+        """A block's attention modules are watched too, since a patch that replaces the block still calls them."""
+        numbers = {
+            module: layer
+            for block, layer in layers.items()
+            for module in block.modules()
+            if module is block or is_attention(module)
+        }
+
+        # Traced, these would keep the number of the first block that was compiled.
+        @torch.compiler.disable
+        def enter(module: Module, inputs: Any) -> None:
+            self._entered.append(numbers[module])
+
+        @torch.compiler.disable
+        def leave(module: Module, inputs: Any, output: Any) -> None:
+            del self._entered[-1:]
+
+        return [
+            *(module.register_forward_pre_hook(enter) for module in numbers),
+            *(module.register_forward_hook(leave, always_call=True) for module in numbers),
+        ]

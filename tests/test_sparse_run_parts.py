@@ -1,0 +1,124 @@
+"""The parts of a sparse run that need no host: heads' places, layers, guidance and max_error."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from attention_backends.backends.adaptive.layer_densities import LayerDensities
+from attention_backends.backends.sparse import guidance
+from attention_backends.backends.sparse.head_places import HeadPlaces
+from attention_backends.backends.sparse.running_layer import RunningLayer, find_blocks
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+CHUNKS = [range(3), range(3, 5), range(5, 7)]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2), (2,)])
+@pytest.mark.parametrize(
+    "q", [torch.zeros(2, 7, 9, 4), torch.zeros(2, 9, 3, 7, 4)[:, :, 1].transpose(1, 2)], ids=["own", "fused"]
+)
+def test_slices_of_heads_are_placed_in_any_order(q, order):
+    places = HeadPlaces(7)
+    for heads in [CHUNKS[index] for index in order] * 2:
+        assert places.place(0, q[:, heads.start : heads.stop]) == heads
+
+
+def test_copies_of_heads_are_placed_in_turn_within_their_layer():
+    places = HeadPlaces(7)
+    for heads in CHUNKS * 2:
+        assert [places.place(layer, torch.zeros(1, len(heads), 9, 4)) for layer in range(2)] == [heads] * 2
+
+
+class Attention(nn.Module):
+    def forward(self, look):
+        return look()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = Attention()
+
+    def forward(self, look):
+        return self.attention(look)
+
+
+def test_the_running_layer_is_known_on_its_own_thread_and_forgotten_after_an_error():
+    blocks = [Block() for _ in range(3)]
+    stage = nn.Sequential(nn.Linear(1, 1), nn.ModuleList(blocks[:2]))
+    network = nn.ModuleDict({"stages": nn.ModuleList([stage, nn.Linear(1, 1)]), "last": nn.ModuleList(blocks[2:])})
+    assert list(find_blocks(network)) == blocks
+    running = RunningLayer()
+    running.watch({block: layer for layer, block in enumerate(blocks)})
+    assert [blocks[2](lambda: running.number), blocks[1].attention(lambda: running.number)] == [2, 1]
+    with ThreadPoolExecutor(1) as pool:
+        assert blocks[1](lambda: pool.submit(lambda: running.number).result()) is None
+    with pytest.raises(ZeroDivisionError):
+        blocks[1](lambda: 1 / 0)
+    assert running.number is None
+
+
+@dataclass
+class Plan:
+    name: str
+    moves: tuple = ()
+    nbytes: int = 100 * 2**20
+
+    def to(self, device):
+        return Plan(self.name, (*self.moves, device))
+
+
+def test_plans_beyond_the_limit_are_parked_on_the_cpu_and_taken_in_order():
+    evaluation = guidance.Guidance()
+    leader, follower = evaluation.role(), evaluation.role()
+    for name in "abc":
+        leader.keep("layer", Plan(name), META)
+    taken = [follower.take("layer", META) for _ in range(4)]
+    assert taken == [Plan("a", (META,)), Plan("b", (META,)), Plan("c", (CPU, META)), None]
+
+
+def test_plans_are_shared_within_one_part_of_the_latent_and_one_model():
+    evaluation = guidance.Guidance()
+    left, right = evaluation.role("left", "model"), evaluation.role("right", "model")
+    follower, stranger = evaluation.role("left", "model"), evaluation.role("left", "another model")
+    left.keep("layer", Plan("left"), CPU)
+    right.keep("layer", Plan("right"), CPU)
+    assert evaluation.device_bytes == Plan.nbytes  # nobody follows on the right
+    assert (follower.take("layer", CPU).name, stranger.take("layer", CPU)) == ("left", None)
+
+
+@pytest.mark.parametrize("leader_does", ["keep", "fail", "never start"])
+def test_a_follower_on_another_thread_waits_but_never_for_ever(leader_does, monkeypatch):
+    monkeypatch.setattr(guidance, "PATIENCE_SECONDS", 0.01 if leader_does == "never start" else 60)
+    evaluation = guidance.Guidance()
+    evaluation.on_threads = True
+    leader, follower = evaluation.role(), evaluation.role()
+    with ThreadPoolExecutor(1) as pool:
+        taken = pool.submit(follower.take, "layer", CPU)
+        if leader_does == "keep":
+            with leader.running():
+                leader.keep("layer", Plan("a"), CPU)
+        elif leader_does == "fail":
+            with pytest.raises(MemoryError), leader.running():
+                raise MemoryError
+        assert taken.result(30) == (Plan("a", (CPU,)) if leader_does == "keep" else None)
+
+
+@pytest.mark.parametrize(
+    ("max_error", "error", "want"),
+    [(0.15, 0.14, 0.1), (0.15, 0.16, 0.13), (0.15, 0.3, 0.3), (0.15, 0.9, 1), (0.15, math.nan, 1), (0, 0.9, 0.1)],
+)
+def test_max_error_raises_one_clips_layer_from_its_next_step(max_error, error, want):
+    densities = LayerDensities(max_error)
+    densities.begin_step(1)
+    densities.add_errors(0, 3, 0.1, [error, error])
+    densities.begin_step(1)
+    assert densities.density(0, 3, 0.1) == 0.1
+    for step in (2, 3):
+        densities.begin_step(step)
+        assert [densities.density(*place, 0.1) for place in ((0, 3), (1, 3), (0, 4))] == [want, 0.1, 0.1]
+    assert densities.density(0, 3, 0.5) == max(want, 0.5)
