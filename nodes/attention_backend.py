@@ -1,13 +1,13 @@
 """The "Attention Backend" node."""
 
-from contextlib import suppress
 from typing import Any
 
 from ..backends.contract import BackendError
 from ..backends.dense.table import BACKENDS
 from ..backends.sparse.sparse_settings import SparseSettings
 from .methods import METHODS, method_of
-from .routing.families import UnknownSequence, recognise
+from .routing.network import describe
+from .routing.node_reports import NodeReports
 from .routing.run import Patch
 
 AUTO = "auto"
@@ -19,8 +19,8 @@ CHOICES = list(dict.fromkeys([*_RELEASED_CHOICES, *METHODS, *BACKENDS]))
 class AttentionBackendPatch:
     CATEGORY = "model/patch"
     DESCRIPTION = (
-        "Chooses what computes this model's attention. sliding_tile makes video models faster by skipping distant "
-        "tokens; the other backends are exact. After each run the node reports what ran."
+        "Chooses what computes this model's attention. adaptive_sparse and sliding_tile are faster because they "
+        "skip most of it; the other backends are exact. After each run the node reports what ran."
     )
     SEARCH_ALIASES = ("sliding tile attention", "sparse attention", "flash attention", "triton", "speed up")
     RETURN_TYPES = ("MODEL",)
@@ -30,7 +30,8 @@ class AttentionBackendPatch:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         backend = (
-            "auto: the fastest exact backend, unless an earlier node or a launch flag has chosen one. "
+            "auto: exact attention, by the kernel that is usually fastest on this kind of card. It keeps a choice "
+            "made by an earlier node or a launch flag. "
             + "".join(f"{name}: {method.summary}. " for name, method in METHODS.items())
             + "The others are exact, and need their hardware."
         )
@@ -70,12 +71,11 @@ class AttentionBackendPatch:
             settings = None
         if backend in METHODS:
             settings = settings or METHODS[backend].defaults
-            with suppress(UnknownSequence):  # such a model runs dense, and the report says why
-                settings.check_fit(recognise(model.get_model_object("diffusion_model")).size)
+            settings.check_fit(describe(model.get_model_object("diffusion_model")).size)
         dense = None if backend == AUTO or backend in METHODS else BACKENDS[backend]
         if dense is not None and (lack := dense.unavailable(model.load_device)) is not None:
             if strict:
                 raise BackendError(f"{backend} cannot run on this machine. {lack} Or turn strict off to use auto.")
             notices.append(f"{backend} cannot run on this machine, so auto ran instead. {lack}")
             dense = None
-        return (Patch(backend, dense, settings, strict, tuple(notices), unique_id).install(model),)
+        return (Patch(backend, dense, settings, strict, tuple(notices), NodeReports(unique_id)).install(model),)

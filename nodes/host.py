@@ -1,15 +1,20 @@
 """What the pack asks of the running ComfyUI. Features are looked for, never versions."""
 
+import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
-from .routing.host_call import Attention
+import torch
+from torch import Tensor
+
+Attention = Callable[..., Tensor]
 
 # What ComfyUI picks by itself. Any other function is there because the user asked for it.
 _DEFAULT_ATTENTION = frozenset({"attention_pytorch", "attention_xformers", "attention_sub_quad", "attention_basic"})
+# The others leave the precision to their kernel, whatever is asked for.
+_UPCASTING_ATTENTION = frozenset({"attention_sub_quad", "attention_split", "attention_basic"})
 
 
 def function_name(function: Attention) -> str:
@@ -30,16 +35,33 @@ def checkpoint_kernels(model: Any) -> list[str]:
     return sorted({method for choice in choices if (method := getattr(choice, "method", None))})
 
 
-def unrecorded_allocations() -> Callable[[], AbstractContextManager]:
-    """Newer hosts record a model call's allocations and replay them. Ours vary, and some outlive the call."""
-    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)
+def upcasts(function: Attention, asked: torch.dtype | None, dtype: torch.dtype) -> bool:
+    """The model may ask for float32 scores, and so do --force-upcast-attention and any recent Mac."""
+    if dtype.itemsize > 2 or getattr(function, "__name__", None) not in _UPCASTING_ATTENTION:
+        return False
+    from comfy.ldm.modules.attention import get_attn_precision
+
+    return get_attn_precision(asked, dtype) == torch.float32
 
 
-def prompt_id() -> str | None:
+def calling_dispatcher() -> Any:
+    """The wrapped attention function that the model called. With containers the host does not say which it was."""
+    from comfy.ldm.modules import attention
+
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals is vars(attention) and hasattr(dispatcher := frame.f_locals.get("wrapper"), "__wrapped__"):
+            return dispatcher
+        frame = frame.f_back
+    return attention.optimized_attention
+
+
+def running_node() -> tuple[str | None, str | None]:
+    """The ids of the prompt and of the node that are being executed."""
     from comfy_execution.utils import get_executing_context
 
     context = get_executing_context()
-    return context and context.prompt_id
+    return (None, None) if context is None else (context.prompt_id, context.node_id)
 
 
 def server() -> Any | None:
@@ -47,14 +69,20 @@ def server() -> Any | None:
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
+def running_job() -> Any | None:
+    """The queue's entry: number, prompt id, graph, extra data, and the outputs to make."""
+    running = [] if (prompt_server := server()) is None else prompt_server.prompt_queue.get_current_queue_volatile()[0]
+    return running[0] if running else None
+
+
 def send_to_editor(event: str, payload: dict[str, Any]) -> None:
     """To the browser that queued the running prompt, if there is one."""
     if (prompt_server := server()) is None:
         return
-    running, _ = prompt_server.prompt_queue.get_current_queue_volatile()
+    job: Any = running_job()
     # Node ids repeat between open workflows. API clients may put anything here, or nothing.
     try:
-        workflow = running[0][3]["extra_pnginfo"]["workflow"]["id"]
+        workflow = job[3]["extra_pnginfo"]["workflow"]["id"]
     except (LookupError, TypeError):
         workflow = None
     prompt_server.send_sync(event, payload | {"workflow": workflow}, prompt_server.client_id)

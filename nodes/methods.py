@@ -7,6 +7,10 @@ from typing import Any
 from ..backends.contract import Call
 from ..backends.sparse.method import SparseRun
 from ..backends.sparse.sparse_settings import SparseSettings
+from .adaptive.adaptive_contender import adaptive_contender
+from .adaptive.adaptive_node import AdaptiveSparseSettings
+from .adaptive.adaptive_run import AdaptiveRun
+from .adaptive.adaptive_settings import AdaptiveSettings
 from .benchmark.contender import Contender
 from .benchmark.shape import AttentionShape
 from .sliding_tile.tile_contender import tile_contender
@@ -35,6 +39,14 @@ METHODS = {
             SlidingTileSettings,
             "Sliding Tile Settings",
             tile_contender,
+        ),
+        SparseMethod(
+            AdaptiveRun,
+            "sparse attention for any video or image model, faster and approximate",
+            AdaptiveSettings(),
+            AdaptiveSparseSettings,
+            "Adaptive Sparse Settings",
+            adaptive_contender,
         ),
     )
 }

@@ -27,6 +27,14 @@ def percent_inputs() -> dict[str, Input]:
     }
 
 
+def by_step_input() -> Input:
+    tooltip = (
+        "Exceptions by step, such as '1-2: 0.5; last: dense'. A value is a density, dense or sparse. Steps count from "
+        "1 within a sampler, as in the report. It wins over start_percent and end_percent."
+    )
+    return widget("STRING", "", tooltip, advanced=True)
+
+
 def layer_inputs() -> dict[str, Input]:
     return {
         "dense_layers": widget(

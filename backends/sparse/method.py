@@ -11,13 +11,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from ..contract import BackendError, Call
-from ..torch_modes import own_dtypes_and_devices
-from .model_call import LayerCall, ModelCall
-from .report import Fact, Report
+from ..torch_modes import is_capturing_graph, own_dtypes_and_devices
+from .by_step import DENSE, rule_for
+from .model_call import LayerCall, ModelCall, Prompt
+from .report import Fact, Report, counted
 from .schedule import Schedule
 from .sparse_settings import SparseSettings
 
 OUTSIDE_SCHEDULE = "outside start_percent to end_percent"
+SHORT_SIDE = "fewer queries or keys than min_tokens"
+IN_A_GRAPH = "A CUDA graph is being captured, and it would replay this step's plan in every step. Turn CUDA graphs off."
 
 SettingsT = TypeVar("SettingsT", bound=SparseSettings)
 RunT = TypeVar("RunT", bound="SparseRun[Any]")
@@ -40,7 +43,7 @@ class SparseRun(ABC, Generic[SettingsT]):
         self.scheduled_steps: dict[int, bool] = {}  # for each step that the method could have served
         self.sparse_steps: set[int] = set()
         self.densities: list[float] = []  # of each sparse call
-        self.errors: defaultdict[int, list[float]] = defaultdict(list)  # by layer
+        self.errors: defaultdict[int | None, list[float]] = defaultdict(list)  # by layer
         self.lock = threading.Lock()
 
     @abstractmethod
@@ -56,6 +59,11 @@ class SparseRun(ABC, Generic[SettingsT]):
         """What the run did, as JSON for pictures and scripts."""
 
     @property
+    def shares_plans(self) -> bool:
+        """Whether the method uses the prompts' roles. The host then runs them one at a time, the leader first."""
+        return False
+
+    @property
     def reached_schedule(self) -> bool:
         return any(self.scheduled_steps.values())
 
@@ -68,18 +76,24 @@ class SparseRun(ABC, Generic[SettingsT]):
         error = fmean(self.layer_errors().values() or [math.nan])
         return error if math.isfinite(error) else None
 
-    def layer_errors(self) -> dict[int, float]:
+    def layer_errors(self) -> dict[int | None, float]:
         return {layer: fmean(errors) for layer, errors in self.errors.items()}
 
-    def steps_fact(self) -> Fact:
-        steps, share = self.sparse_steps, f"{len(self.sparse_steps)} of {self.schedule.steps}"
-        return Fact("Sparse steps", f"{share}, from {min(steps)} to {max(steps)}" if steps else share)
+    def step_facts(self) -> list[Fact]:
+        steps, total = self.sparse_steps, self.schedule.steps
+        share = f"{len(steps)} of {total}"
+        facts = [Fact("Sparse steps", f"{share}, from {min(steps)} to {max(steps)}" if steps else share)]
+        if beyond := [rule.first for rule in self.settings.by_step if rule.first > total]:
+            facts.append(Fact("by_step", f"this sampler has {counted(total, 'step')}, so no step {min(beyond)}"))
+        return facts
 
     def error_facts(self) -> list[Fact]:
         if not (errors := self.layer_errors()):
             return []
         worst = max(errors, key=errors.__getitem__)
-        return [Fact("Sampled error", f"mean {fmean(errors.values()):.3f}, worst {errors[worst]:.3f} (layer {worst})")]
+        return [
+            Fact("Sampled error", f"mean {fmean(errors.values()):.3f}, worst {errors[worst]:.3f} ({layer_name(worst)})")
+        ]
 
 
 class SparsePass(ABC, Generic[RunT]):
@@ -90,26 +104,34 @@ class SparsePass(ABC, Generic[RunT]):
         self.run = run
         self.model_call = model_call
         self.step = schedule.step(model_call.sigma)
-        self.is_scheduled = schedule.is_between(settings.start_percent, settings.end_percent, model_call.sigma)
+        rule = rule_for(settings.by_step, self.step, schedule.steps)
+        self.density = (rule and rule.density) or settings.density
+        self.is_dense_by_step = rule is not None and rule.density == DENSE
+        self.is_scheduled = rule is not None or schedule.is_between(
+            settings.start_percent, settings.end_percent, model_call.sigma
+        )
         with run.lock:
             run.scheduled_steps[self.step] = self.is_scheduled or run.scheduled_steps.get(self.step, False)
 
     def attend(self, call: LayerCall, layer: int | None) -> Tensor | str:
-        """The output in the host's form, or why the call stays dense."""
+        """The output, or why the call stays dense."""
         if (reason := self.passes_over(call, layer) or self._dense_by_settings(call, layer)) is not None:
             return reason
-        dense = call.to_call()
+        if is_capturing_graph():
+            return self._decline(IN_A_GRAPH)
+        try:
+            dense = call.to_call()
+        except ValueError as error:
+            return self._decline(str(error))
         if (refusal := self.declines(dense)) is not None:
-            if self.run.strict:
-                raise BackendError(f"Attention Backend (strict): {self.run.name} cannot compute this call. {refusal}")
-            return refusal
+            return self._decline(refusal)
         with own_dtypes_and_devices(dense.q.device):
             output = self.compute(dense, call, layer)
         if isinstance(output, str):
             return output
         with self.run.lock:
             self.run.sparse_steps.add(self.step)
-        return call.to_host(output)
+        return output
 
     @abstractmethod
     def passes_over(self, call: LayerCall, layer: int | None) -> str | None:
@@ -132,13 +154,26 @@ class SparsePass(ABC, Generic[RunT]):
         if note:
             self.run.report.note(note)
 
+    def _decline(self, refusal: str) -> str:
+        if self.run.strict:
+            raise BackendError(f"Attention Backend (strict): {self.run.name} cannot compute this call. {refusal}")
+        return refusal
+
     def _dense_by_settings(self, call: LayerCall, layer: int | None) -> str | None:
         settings = self.run.settings
+        if call.queries != call.keys and min(call.queries, call.keys) < settings.min_tokens:
+            return SHORT_SIDE
         if call.keys < settings.min_tokens:
             return f"{call.keys} tokens are fewer than min_tokens"
         if not self.is_scheduled:
             return OUTSIDE_SCHEDULE
+        if self.is_dense_by_step:
+            return "dense in by_step"
         return "in dense_layers" if layer in settings.dense_layers else None
+
+
+def layer_name(layer: int | None) -> str:
+    return "outside the layers" if layer is None else f"layer {layer}"
 
 
 def rows_of(call: Call, rows: range) -> Call:
@@ -148,7 +183,7 @@ def rows_of(call: Call, rows: range) -> Call:
     return Call(call.q[part], call.k[part], call.v[part], call.scale, mask)
 
 
-def rows_by_prompt(call: Call, prompts: Sequence[Any]) -> list[range]:
+def rows_by_prompt(call: Call, prompts: Sequence[Prompt]) -> list[range]:
     """Each prompt's rows. A batch that the prompts do not divide counts as the first one's."""
     batch = call.q.shape[0]
     size = batch if batch % len(prompts) else batch // len(prompts)

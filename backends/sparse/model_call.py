@@ -5,16 +5,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
 from ..contract import Call
+from .guidance import Role
 
 
 @dataclass(frozen=True)
 class ModelSize:
     name: str
     layers: int
-    heads: int
+    heads: int = 0  # 0: not known
+    is_known_video: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class ExpectedSequence:
     before: int | None = 0  # None, on one side at most: whatever else the call holds
     after: int | None = 0
     text: range = range(0)  # the prompt's positions, if it takes part
+    exact: tuple[range, ...] = ()  # all that is text or audio
     lookalikes: tuple[int, ...] = ()  # key counts of the model's other attention calls
     head_dim: int | None = None  # given where another stream differs from the video only by this
-    repeated_layers: tuple[int, ...] = ()  # a layer is listed once for each further call that it makes
 
     @property
     def known_tokens(self) -> int:
@@ -48,12 +48,14 @@ class Prompt:
 
     key: Hashable
     positive: bool
+    role: Role
 
 
 @dataclass(frozen=True)
 class ModelCall:
-    model: ModelSize | None  # None: it is of no known family
-    sequence: ExpectedSequence | str  # or why the tokens cannot be found with certainty
+    model: ModelSize
+    sequence: ExpectedSequence | None  # None: the model is of no known family, or `doubt` says why not
+    doubt: str | None  # why the tokens cannot be taken to lie on that grid
     sigma: float
     prompts: tuple[Prompt, ...]
 
@@ -81,5 +83,3 @@ class LayerCall(Protocol):
     def count_hidden_keys(self) -> int: ...
 
     def to_call(self) -> Call: ...
-
-    def to_host(self, output: Tensor) -> Tensor: ...

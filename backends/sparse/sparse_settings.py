@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .by_step import StepRule
 from .model_call import ModelSize
 
 
@@ -10,6 +11,7 @@ class SparseSettings:
     density: float
     start_percent: float = 0.2
     end_percent: float = 1.0
+    by_step: tuple[StepRule, ...] = ()
     dense_layers: frozenset[int] = frozenset()
     min_tokens: int = 8192
     node_id: str | None = None
@@ -27,7 +29,9 @@ class SparseSettings:
 
     def check_fit(self, model: ModelSize) -> None:
         """Raises ValueError if these settings were made for another model."""
-        if (highest := max(self.dense_layers, default=0)) >= model.layers:
+        if self.dense_layers and not model.layers:
+            raise ValueError(f"dense_layers: no layers were found in this {model.name}. Leave dense_layers empty.")
+        if (highest := max(self.dense_layers, default=-1)) >= model.layers:
             raise ValueError(
                 f"dense_layers: this {model.name} has {model.layers} layers, so there is no layer {highest}. "
                 f"Type layers from 0 to {model.layers - 1}."

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from ...backends.contract import Call
+from ...backends.sparse.executor_choice import Executor
 from .results import Kind
 
 
@@ -20,9 +22,9 @@ class Contender:
 
 
 def sparse_contender(
-    name: str, executor_name: str, executor_note: str | None, attend: Callable[[], Tensor], cost: str, is_small: bool
+    name: str, executor: Executor[Any, Any], attend: Callable[[], Tensor], cost: str, *, is_small: bool
 ) -> Contender:
     caveat = f"{cost} Its error is for made-up data; a run reports the real one."
     if is_small:
         caveat += " At this size a run stays dense, unless you lower min_tokens."
-    return Contender(name, "sparse", f"Executor: {executor_name}. {executor_note or ''}".strip(), attend, caveat=caveat)
+    return Contender(name, "sparse", f"Executor: {executor.name}. {executor.note or ''}".strip(), attend, caveat=caveat)

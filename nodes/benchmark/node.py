@@ -50,8 +50,10 @@ class AttentionBenchmark:
         }
 
     def run(self, model: Any, latent: dict[str, Any], unique_id: str | None = None) -> dict[str, Any]:
+        prompt, _ = host.running_node()
+
         def show(table: Table) -> None:
-            host.send_to_editor(TABLE_EVENT, {"node": unique_id, "prompt": host.prompt_id(), "table": asdict(table)})
+            host.send_to_editor(TABLE_EVENT, {"node": unique_id, "prompt": prompt, "table": asdict(table)})
 
         table = benchmark(attention_shape(model, latent), model.load_device, show)
         logging.getLogger("attention_backends").info("Attention Benchmark: %s", table)

@@ -8,7 +8,7 @@ import torch
 
 from ...backends.refusals import dtype_name
 from ...backends.sliding_tile.geometry import Thw
-from ..routing.families import UnknownSequence, recognise
+from ..routing.network import describe
 
 # What ComfyUI's models call these numbers.
 _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")
@@ -61,15 +61,7 @@ def attention_shape(model: Any, latent: dict[str, Any]) -> AttentionShape:
     heads, head_dim = max(found, key=math.prod)  # text refiners and audio streams are narrower than the picture's
     t, h, w = (math.ceil(cells / step) for cells, step in zip([1, *size][-3:], patch_thw, strict=True))
     dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
-    return AttentionShape(batch, heads, head_dim, (t, h, w), dtype, _is_known_family(network))
-
-
-def _is_known_family(network: Any) -> bool:
-    try:
-        recognise(network)
-    except UnknownSequence:
-        return False
-    return True
+    return AttentionShape(batch, heads, head_dim, (t, h, w), dtype, describe(network).size.is_known_video)
 
 
 def _sampled_latent(model: Any, latent: dict[str, Any]) -> torch.Tensor:

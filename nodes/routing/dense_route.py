@@ -14,6 +14,8 @@ from ...backends.dense.pytorch import PYTORCH, is_plain_sdpa
 from ...backends.kernels.launch import starts_aligned
 from .host_call import HostCall
 
+UPCAST = "ComfyUI upcasts this attention to float32"
+
 Geometry = tuple[torch.Size, tuple[int, ...]]  # shape and strides
 
 
@@ -46,23 +48,23 @@ class DenseRoute:
 
     def attend(self, call: HostCall) -> tuple[Tensor, str] | str:
         """The output and what computed it, or why the call was declined."""
-        call = call.with_keys_removed()
+        call.remove_hidden_keys()
         kind = _kind(call)
         if (decision := self._decisions.get(kind)) is not None:
-            return call.to_host(decision.attend(call)), decision.description
+            return decision.attend(call), decision.description
         try:
             dense = call.to_call()
         except ValueError as error:
             return self._decline(str(error))
         backend = self.backend or auto.choose(dense)
         if (refusal := backend.unavailable(dense.q.device) or backend.declines(dense)) is not None:
-            return self._decline(refusal)
+            return self._decline(f"{UPCAST}. {refusal}" if call.is_upcast else refusal)
         description = backend.describe(dense) if self.backend else auto.describe(backend, dense)
         if kind is not None:
             q, k, v = ((x.shape, x.stride()) for x in (dense.q, dense.k, dense.v))
             is_plain = backend is PYTORCH and is_plain_sdpa(dense)
             self._decisions[kind] = Decision(backend, description, q, k, v, dense.scale, is_plain)
-        return call.to_host(backend.attend(dense)), description
+        return backend.attend(dense), description
 
     def _decline(self, refusal: str) -> str:
         if self.strict and self.backend is not None:
@@ -74,9 +76,9 @@ class DenseRoute:
 
 
 def _kind(call: HostCall) -> Hashable | None:
-    """All that a decision rests on. None where that would include a mask's values, or gradients."""
-    q, k, v, keywords = call.q, call.k, call.v, call.keywords
-    if keywords.get("mask") is not None or q.requires_grad or k.requires_grad or v.requires_grad:
+    """All that a decision rests on. None where that would include a mask's values, gradients or copies."""
+    q, k, v, keywords = call.q, call.k, call.v, call.named
+    if keywords.get("mask") is not None or q.requires_grad or k.requires_grad or v.requires_grad or call.is_upcast:
         return None
     return (
         (q.shape, q.stride(), q.dtype, q.device),

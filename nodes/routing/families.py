@@ -1,19 +1,18 @@
-"""Where each video model keeps its video tokens. A new family is one row of `FAMILIES`."""
+"""Where each model keeps its video or image tokens, its text and its audio. A new family is one row of `FAMILIES`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 
 from ...backends.sliding_tile.geometry import Thw
-from ...backends.sparse.model_call import ExpectedSequence, ModelSize
+from ...backends.sparse.model_call import ExpectedSequence
 
 Conds = Mapping[str, Any]  # the keywords of one model call
 
 
 class UnknownSequence(Exception):
-    """The video tokens cannot be found with certainty. The message says why."""
+    """The tokens cannot be found with certainty. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -22,52 +21,14 @@ class Family:
     read: Callable[[Any, Sequence[int], Conds], ExpectedSequence]  # from the network, the latent's shape and the conds
     blocks: tuple[str, ...] = ("blocks",)  # the network's lists of blocks: double ones, then any single ones
     heads: str = "num_heads"
-
-
-@dataclass(frozen=True)
-class VideoModel:
-    """A network of a known family."""
-
-    family: Family
-    network: Any
-    layers: int
-    double_layers: int
-    heads: int
-
-    @property
-    def size(self) -> ModelSize:
-        return ModelSize(self.family.name, self.layers, self.heads)
-
-    def sequence(self, latent_shape: Sequence[int], conds: Conds) -> ExpectedSequence:
-        # Models that also make sound get both latents packed into one row.
-        shape = conds.get("latent_shapes", [latent_shape])[0]
-        if len(shape) != 5:
-            raise UnknownSequence("the latent is not a video")
-        try:
-            return self.family.read(self.network, shape, conds)
-        except AttributeError as error:
-            raise _built_differently(self.family) from error
-
-
-def recognise(network: Any) -> VideoModel:
-    """By exact class: a subclass may order its tokens differently."""
-    network = getattr(network, "_orig_mod", network)  # inside torch.compile's wrapper
-    family = FAMILIES.get(type(network).__name__)
-    if family is None:
-        raise UnknownSequence(f"sliding tiles do not know this model ({type(network).__name__})")
-    try:
-        depths = [len(getattr(network, name)) for name in family.blocks]
-        return VideoModel(family, network, sum(depths), depths[0], attrgetter(family.heads)(network))
-    except AttributeError as error:
-        raise _built_differently(family) from error
-
-
-def _built_differently(family: Family) -> UnknownSequence:
-    return UnknownSequence(f"this ComfyUI builds {family.name} in a way that the pack does not know")
+    is_video: bool = True
+    side_blocks: Callable[[Any], Iterable[tuple[int, Any]]] = lambda network: ()  # each with the layer it counts as
 
 
 def _grid(shape: Sequence[int], patch: Sequence[int]) -> Thw:
-    t, h, w = (math.ceil(size / step) for size, step in zip(shape[-3:], patch, strict=True))
+    """A picture is a clip of one frame."""
+    sizes, steps = [1, *shape[2:]][-3:], [1, *patch][-3:]
+    t, h, w = (math.ceil(size / step) for size, step in zip(sizes, steps, strict=True))
     return t, h, w
 
 
@@ -82,6 +43,10 @@ def _length(conds: Conds, name: str = "c_crossattn") -> int:
 def _video_alone(shape: Sequence[int], patch: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Text and images enter through cross-attention."""
     return ExpectedSequence(_grid(shape, patch), lookalikes=(_length(conds), _length(conds, "clip_fea")))
+
+
+def _text_first(grid: Thw, text: int, after: int | None = 0) -> ExpectedSequence:
+    return ExpectedSequence(grid, before=text, after=after, text=range(text), exact=(range(text),))
 
 
 def _wan(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
@@ -104,13 +69,26 @@ def _wan_animate(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSe
 
 
 def _wan_vace(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
-    """[Reference], video. A VACE block follows some of the main blocks, once for each control video."""
+    """[Reference], video."""
     controls = conds["vace_context"]  # (batch, controls, channels, T, H, W)
-    repeated = tuple(network.vace_layers_mapping) * controls.shape[1]
-    sequence = replace(_wan(network, shape, conds), repeated_layers=repeated)
+    sequence = _wan(network, shape, conds)
     # Nothing marks a reference but this: it fills 16 channels, where any video frame fills 32 and may have a mask.
     has_reference = (controls[:, :, 16:, 0].abs().amax((2, 3, 4)) < 0.05).any()
     return _with_reference_frame(sequence) if has_reference else sequence
+
+
+def _vace_blocks(network: Any) -> Iterable[tuple[int, Any]]:
+    """One follows each of some main blocks, once for each control video."""
+    return ((layer, network.vace_blocks[index]) for layer, index in network.vace_layers_mapping.items())
+
+
+def _wan_animate_2(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
+    """Reference frame, video. A pose video attends to itself on the same grid, without that frame."""
+    sequence = _with_reference_frame(_video_alone(shape, network.patch_size, conds))
+    if conds.get("pose_latents") is None:
+        return sequence
+    lookalikes = (*sequence.lookalikes, _length(conds, "context_pose"), _length(conds, "clip_fea_pose"))
+    return replace(sequence, before=None, lookalikes=lookalikes)
 
 
 def _wan_video_first(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
@@ -131,22 +109,28 @@ def _hunyuan(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequen
     byt5 = _length(conds, "txt_byt5") if getattr(network, "byt5_in", None) is not None else 0
     text_start = vision + (byt5 if getattr(network, "cond_type_embedding", None) is not None else 0)
     reference = _latent_tokens(network.patch_size, conds.get("ref_latent"))
-    if getattr(network.double_blocks[0], "flipped_img_txt", False):
-        text_start += reference + math.prod(grid)
-        return ExpectedSequence(grid, reference, vision + byt5 + text, range(text_start, text_start + text))
-    return ExpectedSequence(grid, vision + byt5 + text + reference, 0, range(text_start, text_start + text))
+    is_flipped = getattr(network.double_blocks[0], "flipped_img_txt", False)
+    start, joined = (reference + math.prod(grid) if is_flipped else 0), vision + byt5 + text
+    before, after = (reference, joined) if is_flipped else (joined + reference, 0)
+    prompt = range(start + text_start, start + text_start + text)
+    return ExpectedSequence(grid, before, after, prompt, exact=(range(start + vision, start + joined),))
 
 
 def _minimax_h3(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
-    """Text, [keyframes or references], audio, video."""
-    payload = conds.get("minimax_payload", {})
+    """Text, [keyframes, or references with their sound], audio, video."""
+    payload, grid = conds.get("minimax_payload", {}), _grid(shape, network.patch_size)
     packed, tags = payload.get("layout"), payload.get("text_token_tags")
-    if packed is not None and packed.segments[-1][2] != "video":
+    segments = [] if packed is None else packed.segments
+    if segments and segments[-1][2] != "video":
         raise UnknownSequence("this MiniMax H3 does not keep its video tokens last")
     # The text encoder puts the tokens of any pictures, tagged 0, ahead of the prompt.
     pictures = [] if tags is None else (tags.flatten() == 0).nonzero()
     text = range(int(pictures[-1]) + 1 if len(pictures) else 0, _length(conds))
-    return ExpectedSequence(_grid(shape, network.patch_size), before=None, text=text, lookalikes=(text.stop,))
+    exact = [range(text.stop)]
+    # In a context window the model packs its tokens anew, and the sound is no longer where the payload says.
+    if segments and segments[0][1] == text.stop and segments[-1][1] - segments[-1][0] == math.prod(grid):
+        exact += [range(start, stop) for start, stop, kind in segments if "audio" in kind]
+    return ExpectedSequence(grid, before=None, text=text, exact=tuple(exact), lookalikes=(text.stop,))
 
 
 def _ltx(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
@@ -165,7 +149,8 @@ def _mochi(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence
     """Video, then the text without its padding."""
     grid = _grid(shape, (1, network.patch_size, network.patch_size))
     text = min(_length(conds), conds.get("num_tokens", _length(conds)))
-    return ExpectedSequence(grid, after=text, text=range(math.prod(grid), math.prod(grid) + text))
+    prompt = range(math.prod(grid), math.prod(grid) + text)
+    return ExpectedSequence(grid, after=text, text=prompt, exact=(prompt,))
 
 
 def _cosmos(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
@@ -179,15 +164,31 @@ def _kandinsky(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequ
 def _cogvideox(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
     """Text, then video. Version 1.5 joins two frames in a token."""
     grid = _grid(shape, (network.patch_size_t or 1, network.patch_size, network.patch_size))
-    return ExpectedSequence(grid, before=_length(conds), text=range(_length(conds)))
+    return _text_first(grid, _length(conds))
+
+
+def _flux(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
+    """Text, image, [reference images]."""
+    patch = network.patch_size, network.patch_size
+    return _text_first(_grid(shape, patch), _length(conds), after=None if conds.get("ref_latents") else 0)
+
+
+def _lumina(network: Any, shape: Sequence[int], conds: Conds) -> ExpectedSequence:
+    """Text, then image. Z-Image pads each to a multiple."""
+    if conds.get("ref_latents"):
+        raise UnknownSequence("its reference images have prompts of their own")
+    grid = _grid(shape, (network.patch_size, network.patch_size))
+    multiple = getattr(network, "pad_tokens_multiple", None) or 1
+    return _text_first(grid, _length(conds) + -_length(conds) % multiple, after=-math.prod(grid) % multiple)
 
 
 # By the class name of ComfyUI's `diffusion_model`.
 FAMILIES = {
     "WanModel": Family("Wan", _wan),
-    "VaceWanModel": Family("Wan VACE", _wan_vace),
+    "VaceWanModel": Family("Wan VACE", _wan_vace, side_blocks=_vace_blocks),
     "CameraWanModel": Family("Wan Camera", _wan),
     "AnimateWanModel": Family("Wan Animate", _wan_animate),
+    "WanAnimate2Model": Family("Wan Animate 2", _wan_animate_2),
     "WanDancerModel": Family("Wan Dancer", _wan),
     "WanModel_S2V": Family("Wan S2V", _wan_video_first),
     "HumoWanModel": Family("Wan HuMo", _wan_video_first),
@@ -207,4 +208,10 @@ FAMILIES = {
         "visual_transformer_blocks.0.self_attention.num_heads",
     ),
     "CogVideoXTransformer3DModel": Family("CogVideoX", _cogvideox, heads="blocks.0.num_heads"),
+    "Flux": Family("Flux", _flux, ("double_blocks", "single_blocks"), is_video=False),
+    "Chroma": Family("Chroma", _flux, ("double_blocks", "single_blocks"), is_video=False),
+    "QwenImageTransformer2DModel": Family(
+        "Qwen-Image", _flux, ("transformer_blocks",), "transformer_blocks.0.attn.heads", is_video=False
+    ),
+    "NextDiT": Family("Lumina or Z-Image", _lumina, ("layers",), "n_heads", is_video=False),
 }

@@ -1,5 +1,6 @@
 """What the picture on the settings node draws. The browser knows no window rules: it asks the real ones here."""
 
+import json
 from typing import Any
 
 from ...backends.sliding_tile.geometry import Thw, Tiling, TokenSequence, window_starts
@@ -17,6 +18,7 @@ from .tile_settings import TileSettings
 ROUTE = "/attention_backends/preview"
 EXAMPLE_GRID: Thw = (21, 45, 80)  # Wan at 720p and 81 frames, drawn until a run has shown the real grid
 MAX_GRID_AXIS = 2048
+MAX_REQUEST_BYTES = 2**19  # the longest windows that can be typed, with every character escaped
 
 
 def describe_picture(
@@ -27,10 +29,15 @@ def describe_picture(
     heads: int = 0,
 ) -> dict[str, Any]:
     """The tiles and every head's window. `grid` and `heads` come from the last run; 0 heads means not yet known."""
-    grid_t, grid_h, grid_w = map(int, grid)
-    if not (0 < min(grid) <= max(grid) <= MAX_GRID_AXIS and 0 <= heads <= MAX_HEADS):
-        raise ValueError(f"The picture shows at most {MAX_GRID_AXIS} tokens on an axis, and {MAX_HEADS} heads.")
-    sequence = TokenSequence((grid_t, grid_h, grid_w))
+    is_grid = isinstance(grid, (list, tuple)) and len(grid) == 3 and all(_is_count(n, 1, MAX_GRID_AXIS) for n in grid)
+    if not is_grid or not _is_count(heads, 0, MAX_HEADS):
+        raise ValueError(
+            f"The picture shows at most {MAX_GRID_AXIS} tokens on an axis, and {MAX_HEADS} heads. "
+            "Send three whole numbers as grid, and one as heads."
+        )
+    if not isinstance(dense_layers, str):
+        raise ValueError("dense_layers is not text. Send layers as in '0, 38-39'.")
+    sequence = TokenSequence((grid[0], grid[1], grid[2]))
     spec = parse_windows(windows)
     tiling = Tiling(sequence, TileSettings(windows=spec, tile=parse_tile(tile)).tile_for(sequence.grid_thw))
     parse_layers(dense_layers)
@@ -55,6 +62,10 @@ def describe_picture(
         "density": sum(densities) / len(densities) if densities and has_mean else None,
         "mistake": mistake,
     }
+
+
+def _is_count(value: object, least: int, most: int) -> bool:
+    return type(value) is int and least <= value <= most
 
 
 def _typed_heads(spec: WindowSpec) -> list[tuple[str, Thw]]:
@@ -82,13 +93,18 @@ def register_route() -> None:
 
     @server.routes.post(ROUTE)
     async def preview(request: web.Request) -> web.Response:
+        body = bytearray()
+        while len(body) <= MAX_REQUEST_BYTES and (part := await request.content.readany()):
+            body += part
+        if len(body) > MAX_REQUEST_BYTES:
+            limit = f"The request is larger than {MAX_REQUEST_BYTES:,} bytes. Send shorter windows."
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, len(body), text=limit)
         try:
-            fields = await request.json()
-            return web.json_response(await asyncio.to_thread(describe_picture, **fields))
+            return web.json_response(await asyncio.to_thread(lambda: describe_picture(**json.loads(body))))
+        except (TypeError, RecursionError, json.JSONDecodeError) as error:
+            raise web.HTTPBadRequest(
+                text=f"Send windows, tile, dense_layers, grid and heads as one JSON object: {str(error)[:200]}"
+            ) from None
         except ValueError as error:
             # Half-typed text is the normal case here, and an error status would fill the browser's console.
             return web.json_response({"mistake": str(error)})
-        except TypeError as error:
-            raise web.HTTPBadRequest(
-                text=f"Send windows, tile, dense_layers, grid and heads as JSON: {error}"
-            ) from None

@@ -24,6 +24,4 @@ def tile_contender(call: Call, shape: AttentionShape) -> Contender:
     executor = executors.choose(tiled)
     cost = f"Density {sum(map(tiling.density, windows)) / len(windows):.2f}, without the time to choose windows."
     attend = partial(executor.attend, tiled)
-    return sparse_contender(
-        TileRun.name, executor.name, executor.note, attend, cost, shape.tokens < defaults.min_tokens
-    )
+    return sparse_contender(TileRun.name, executor, attend, cost, is_small=shape.tokens < defaults.min_tokens)

@@ -4,8 +4,9 @@ from typing import Any
 
 from ...backends.sliding_tile.strategy import Strategy
 from ...backends.sliding_tile.windows import parse_tile, parse_windows
+from ...backends.sparse.by_step import parse_by_step
 from ...backends.sparse.layer_list import parse_layers
-from ..settings_inputs import SHARE, layer_inputs, percent_inputs, widget
+from ..settings_inputs import SHARE, by_step_input, layer_inputs, percent_inputs, widget
 from .strategy_loader import STRATEGY_TYPE
 from .tile_settings import TileSettings
 
@@ -82,7 +83,7 @@ class SlidingTileSettings:
         strategy = {"tooltip": "Windows from Load Sliding Tile Strategy. They replace windows.", "advanced": True}
         return {
             "required": required,
-            "optional": {"strategy": (STRATEGY_TYPE, strategy)},
+            "optional": {"strategy": (STRATEGY_TYPE, strategy), "by_step": by_step_input()},
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
 
@@ -93,6 +94,7 @@ class SlidingTileSettings:
         text_length: int | None = None,
         tile: str | None = None,
         dense_layers: str | None = None,
+        by_step: str | None = None,
     ) -> bool | str:
         """Runs when the workflow is queued. A linked input has no value yet, and is checked in `make_settings`."""
         try:
@@ -100,6 +102,7 @@ class SlidingTileSettings:
             _check_text_length(text_length or 0)
             parse_tile(tile or "")
             parse_layers(dense_layers or "")
+            parse_by_step(by_step or "")
         except ValueError as error:
             return str(error)
         return True
@@ -117,6 +120,7 @@ class SlidingTileSettings:
         min_tokens: int = TileSettings.min_tokens,
         qk_8bit: bool = TileSettings.qk_8bit,
         strategy: Strategy | None = None,
+        by_step: str = "",
         unique_id: str | None = None,
     ) -> tuple[TileSettings]:
         settings = TileSettings(
@@ -125,6 +129,7 @@ class SlidingTileSettings:
             density=density,
             start_percent=start_percent,
             end_percent=end_percent,
+            by_step=parse_by_step(by_step),
             tile=parse_tile(tile),
             summarize=far_tiles == "summarize",
             dense_layers=parse_layers(dense_layers),

@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from ...backends.sliding_tile.geometry import Thw, Tiling
+from ...backends.sliding_tile.geometry import DENSE_WINDOW, Thw, Tiling
 from ...backends.sliding_tile.windows import format_windows
 from ...backends.sparse.report import Fact, counted
 from .tile_settings import TileSettings
@@ -17,7 +17,15 @@ from .tile_settings import TileSettings
 class LayerWindows:
     tiling: Tiling
     step: int  # at which they were chosen, or last looked up
-    windows: tuple[Thw, ...]
+    heads: range
+    windows: tuple[Thw, ...]  # one for each of those
+
+
+def _joined(earlier: LayerWindows | None, part: LayerWindows, heads: int) -> LayerWindows:
+    """The whole layer's windows, where its heads arrive a few at a time."""
+    windows = list(earlier.windows if earlier else [DENSE_WINDOW] * heads)
+    windows[part.heads.start : part.heads.stop] = part.windows
+    return replace(part, heads=range(heads), windows=tuple(windows))
 
 
 class TileRecord:
@@ -28,17 +36,23 @@ class TileRecord:
         self.strategy_rows: dict[int, int] = {}  # by step
         self.hidden_text: set[int] = set()
         self.model_has_no_text = False
+        self.video_densities: list[float] = []  # of each sparse call, among the video tokens alone
         self._window_densities: dict[tuple[Thw, Thw], float] = {}  # by grid and window
 
-    def add_windows(self, layer: int, used: LayerWindows, *, positive: bool) -> float:
-        """Returns their density. The windows of the positive prompt are the ones shown."""
-        grid = used.tiling.sequence.grid_thw
-        for window in used.windows:
-            if (grid, window) not in self._window_densities:
-                self._window_densities[grid, window] = used.tiling.density(window)
-        if positive or layer not in self.windows[grid]:
-            self.windows[grid][layer] = used
-        return fmean(self._window_densities[grid, window] for window in used.windows)
+    def window_density(self, tiling: Tiling, window: Thw) -> float:
+        key = tiling.sequence.grid_thw, window
+        if key not in self._window_densities:
+            self._window_densities[key] = tiling.density(window)
+        return self._window_densities[key]
+
+    def add_windows(self, layer: int, used: LayerWindows, heads: int, *, is_shown: bool) -> float:
+        """Returns the share of all pairs that they compute, with those of text, audio and references."""
+        sequence = used.tiling.sequence
+        layers = self.windows[sequence.grid_thw]
+        if is_shown or layer not in layers:
+            layers[layer] = _joined(layers.get(layer), used, heads)
+        self.video_densities.append(fmean(self.window_density(used.tiling, window) for window in used.windows))
+        return 1 - (1 - self.video_densities[-1]) * (sequence.video_tokens / sequence.tokens) ** 2
 
     def text_facts(self) -> list[Fact]:
         if self.hidden_text:
@@ -59,9 +73,11 @@ class TileRecord:
                 Fact("Grid", f"{_by(grid)} tokens, {_by(tiling.tiles_thw)} tiles of {_typed(tiling.tile_thw)}")
             )
         far_tiles = "summarized" if self.settings.summarize else "dropped"
-        return [*facts, Fact("Density", f"{fmean(densities):.3f}, far tiles {far_tiles}")]
+        whole, video = (f"{fmean(each):.3f}" for each in (densities, self.video_densities))
+        density = whole if whole == video else f"{whole} of all pairs ({video} within the video)"
+        return [*facts, Fact("Density", f"{density}, far tiles {far_tiles}")]
 
-    def window_facts(self, errors: Mapping[int, float], total_steps: int) -> list[Fact]:
+    def window_facts(self, errors: Mapping[int | None, float], total_steps: int) -> list[Fact]:
         """Those of the layer with the worst error."""
         shown = self._shown_layers()
         layer = max(shown, key=lambda layer: errors.get(layer, 0.0))
@@ -78,7 +94,8 @@ class TileRecord:
         picture = {"settings_node": settings.node_id, "source": settings.window_source, "budget": settings.density}
         if not densities:
             grid, heads = max(self.videos, key=lambda video: math.prod(video[0]), default=(None, 0))
-            return picture | {"grid": grid, "tile": None, "heads": heads, "density": 1.0, "error": None, "layers": []}
+            dense: dict[str, Any] = {"density": 1.0, "video_density": 1.0, "error": None, "layers": []}
+            return picture | {"grid": grid, "tile": None, "heads": heads} | dense
         shown = self._shown_layers()
         first = next(iter(shown.values()))
         return picture | {
@@ -86,6 +103,7 @@ class TileRecord:
             "tile": first.tiling.tile_thw,
             "heads": len(first.windows),
             "density": fmean(densities),
+            "video_density": fmean(self.video_densities),
             "error": error,
             "layers": [
                 {"layer": layer, "step": used.step, "windows": list(map(used.tiling.extent, used.windows))}

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ...backends.contract import Call
 from ...backends.sliding_tile import executors
-from ...backends.sliding_tile.geometry import Tiling, TokenSequence, tiling_of
+from ...backends.sliding_tile.geometry import Thw, Tiling, TokenSequence, tiling_of
 from ...backends.sliding_tile.selection import select_windows
 from ...backends.sliding_tile.tile_call import TileCall
+from ...backends.sparse.head_places import HeadPlaces
 from ...backends.sparse.method import OUTSIDE_SCHEDULE, SparsePass, SparseRun, rows_by_prompt, rows_of
-from ...backends.sparse.model_call import ExpectedSequence, LayerCall, ModelCall, ModelSize, Prompt
+from ...backends.sparse.model_call import ExpectedSequence, LayerCall, ModelCall
 from ...backends.sparse.report import Fact, Report
 from ...backends.sparse.sampled_error import sampled_error
 from ...backends.sparse.schedule import Schedule
@@ -37,16 +38,17 @@ class TileRun(SparseRun[TileSettings]):
         self.selected: dict[Hashable, LayerWindows] = {}
 
     def start(self, model_call: ModelCall) -> "TilePass | None":
-        model, sequence = model_call.model, model_call.sequence
-        if model is None or isinstance(sequence, str):
-            self.report.warn(f"Attention stayed dense, because {sequence}.")
+        model, sequence, doubt = model_call.model, model_call.sequence, model_call.doubt
+        if doubt is not None or sequence is None or not model.is_known_video:
+            unknown = f"sliding tiles do not know this model ({model.name}). adaptive_sparse works on any"
+            self.report.warn(f"Attention stayed dense, because {doubt or unknown}.")
             return None
         self.record.videos.add((sequence.grid_thw, model.heads))
-        return TilePass(self, model_call, model, sequence)
+        return TilePass(self, model_call, sequence)
 
     def facts(self) -> list[Fact]:
         record = self.record
-        facts = [*record.text_facts(), self.steps_fact()]
+        facts = [*record.text_facts(), *self.step_facts()]
         if not self.sparse_steps:
             return facts
         windows = record.window_facts(self.layer_errors(), self.schedule.steps)
@@ -57,30 +59,22 @@ class TileRun(SparseRun[TileSettings]):
 
 
 class TilePass(SparsePass[TileRun]):
-    def __init__(self, run: TileRun, model_call: ModelCall, model: ModelSize, sequence: ExpectedSequence) -> None:
+    def __init__(self, run: TileRun, model_call: ModelCall, sequence: ExpectedSequence) -> None:
         super().__init__(run, model_call)
         strategy = run.settings.strategy
-        self.model = model
+        self.model = model_call.model
         self.sequence = sequence
         self.samples_error = (self.step - min(run.sparse_steps.copy(), default=self.step)) % STEPS_PER_ERROR_SAMPLE == 0
         self.strategy_row = 0 if strategy is None else strategy.row_at(run.schedule.progress(model_call.sigma))
-        self.layer_order = sorted([*range(model.layers), *sequence.repeated_layers])
-        self.video_calls = 0
-        self.counts_layers = False
+        self.head_places = HeadPlaces(self.model.heads)
+        self.has_counted_text = False
         self.errors: list[tuple[int, Tensor]] = []
-
-    def attend(self, call: LayerCall, layer: int | None) -> Tensor | str:
-        if layer is None and self._not_video(call) is None:
-            self.counts_layers = True
-            layer = self.layer_order[self.video_calls] if self.video_calls < len(self.layer_order) else None
-        return super().attend(call, layer)
 
     def passes_over(self, call: LayerCall, layer: int | None) -> str | None:
         """Text beyond `text_length` is marked as hidden here, since that holds in dense steps too."""
-        if (reason := self._not_video(call)) is not None:
+        if (reason := self._not_video(call, layer)) is not None:
             return reason
         self._cap_text(call)
-        self.video_calls += 1
         if call.keys >= self.run.settings.min_tokens:
             self._tiling(call)  # so that a tile that is too small is refused now, and not after the dense steps
         return None
@@ -95,48 +89,53 @@ class TilePass(SparsePass[TileRun]):
         qk_8bit = run.settings.qk_8bit and not call.needs_full_precision
         if run.settings.qk_8bit and not qk_8bit:
             run.report.note("qk_8bit was not used for calls that the model marks as needing full precision.")
-        prompts = self.model_call.prompts
-        parts = [rows_of(dense, rows) for rows in rows_by_prompt(dense, prompts)]
-        used = [self._windows(part, tiling, layer, prompt) for part, prompt in zip(parts, prompts, strict=False)]
+        heads, prompts = self.head_places.place(layer, dense.q), self.model_call.prompts
+        # Each clip of each prompt has its own windows, so that none depends on what shares its batch. ComfyUI batches
+        # prompts by the memory that is free, and spreads them over threads.
+        clips = [
+            (prompt, clip, rows_of(dense, rows[clip : clip + 1]))
+            for prompt, rows in zip(prompts, rows_by_prompt(dense, prompts), strict=False)
+            for clip in range(len(rows))
+        ]
+        used = [self._windows(part, tiling, layer, heads, (prompt.key, clip)) for prompt, clip, part in clips]
         if all(tiling.extent(window) == tiling.tiles_thw for each in used for window in each.windows):
             return "its windows cover the whole video"
         calls = [
             TileCall(part, tiling, each.windows, run.settings.summarize, qk_8bit)
-            for part, each in zip(parts, used, strict=True)
+            for (_, _, part), each in zip(clips, used, strict=True)
         ]
         if all(call.windows == calls[0].windows for call in calls):
             calls = [replace(calls[0], dense=dense)]
         output = self._execute(dense, calls)
         with run.lock:
-            for prompt, each in zip(prompts, used, strict=False):
-                run.densities.append(run.record.add_windows(layer, each, positive=prompt.positive))
+            for (prompt, clip, _), each in zip(clips, used, strict=True):
+                is_shown = prompt.positive and clip == 0
+                run.densities.append(run.record.add_windows(layer, each, self.model.heads, is_shown=is_shown))
         if self.samples_error:
             self.errors.append((layer, sampled_error(dense, tiling.sequence.video, output, self._seed(layer))))
         return output
 
     def finish(self) -> None:
-        run, settings = self.run, self.run.settings
+        run = self.run
         errors = [(layer, float(error)) for layer, error in self.errors]
         self.errors.clear()
         with run.lock:
             for layer, error in errors:
                 run.errors[layer].append(error)
-        names_layers = settings.dense_layers or settings.strategy is not None
-        if self.counts_layers and names_layers and self.video_calls != len(self.layer_order):
-            run.report.warn(
-                f"dense_layers and strategies could not be matched to layers: {self.model.name} reports no "
-                f"layer numbers here, and made {self.video_calls} video self-attention calls instead of "
-                f"{len(self.layer_order)}. They were applied in call order. Remove nodes that skip or repeat layers."
-            )
 
-    def _not_video(self, call: LayerCall) -> str | None:
+    def _not_video(self, call: LayerCall, layer: int | None) -> str | None:
         sequence, tokens = self.sequence, call.keys
-        if call.heads != self.model.heads or sequence.head_dim not in (None, call.head_dim):
+        is_some_heads = call.heads < self.model.heads and layer is not None
+        if (call.heads != self.model.heads and not is_some_heads) or sequence.head_dim not in (None, call.head_dim):
             return NOT_VIDEO
         fits = sequence.sides(tokens) is not None
         if call.queries != tokens:
             is_part = fits and tokens not in sequence.lookalikes
-            return "the model splits its queries, as LTX does for weighted guides" if is_part else NOT_VIDEO
+            return (
+                "the model splits its queries, as LTX does for weighted guides and Wan Animate 2 for a pose video"
+                if is_part
+                else NOT_VIDEO
+            )
         if tokens in sequence.lookalikes:
             return f"other attention also has {tokens} tokens, and looks the same" if fits else NOT_VIDEO
         if not fits and tokens > len(sequence.text):
@@ -156,23 +155,36 @@ class TilePass(SparsePass[TileRun]):
             record.model_has_no_text = True
             return
         call.hidden_keys = max(text[text_length:], call.hidden_keys, key=len)  # a later node may have a cap too
-        if self.video_calls == 0:
+        if not self.has_counted_text:
+            self.has_counted_text = True
             record.hidden_text.add(call.count_hidden_keys() if call.hidden_keys else 0)
 
-    def _windows(self, part: Call, tiling: Tiling, layer: int, prompt: Prompt) -> LayerWindows:
+    def _windows(self, part: Call, tiling: Tiling, layer: int, heads: range, clip: Hashable) -> LayerWindows:
         run, settings = self.run, self.run.settings
-        if settings.strategy is not None:
-            run.record.strategy_rows.setdefault(self.step, self.strategy_row)
-            return LayerWindows(tiling, self.step, settings.strategy.windows(self.strategy_row, layer))
-        if not settings.windows.is_auto:
-            return LayerWindows(tiling, self.step, settings.windows.for_heads(self.model.heads))
-        # Each prompt has its own windows. ComfyUI batches prompts by the memory that is free, and spreads them
-        # over threads, so a shared choice would depend on what ran before.
-        key = prompt.key, tiling.sequence.grid_thw, layer
+        if settings.window_source != "auto":
+            return LayerWindows(tiling, self.step, heads, self._given_windows(layer)[heads.start : heads.stop])
+        key = clip, tiling.sequence.grid_thw, layer, heads, self.density
         if key not in run.selected or abs(self.step - run.selected[key].step) >= STEPS_PER_SELECTION:
-            windows = select_windows(part, tiling, settings.density, settings.summarize, self._seed(layer))
-            run.selected[key] = LayerWindows(tiling, self.step, windows)
+            windows = select_windows(part, tiling, self.density, settings.summarize, self._seed(layer))
+            run.selected[key] = LayerWindows(tiling, self.step, heads, windows)
+            if (lowest := run.record.window_density(tiling, (1, 1, 1))) > self.density:
+                run.report.warn(
+                    f"density {self.density:g} cannot be reached: the smallest window already holds {lowest:.3f} of "
+                    "this video. Type a smaller tile, or a higher density."
+                )
         return run.selected[key]
+
+    def _given_windows(self, layer: int) -> tuple[Thw, ...]:
+        run, settings = self.run, self.run.settings
+        if self.density != settings.density:
+            run.report.warn(
+                "A density in by_step only made its steps sparse, since the windows are given. "
+                "Set windows to auto, or type sparse in place of the number."
+            )
+        if settings.strategy is None:
+            return settings.windows.for_heads(self.model.heads)
+        run.record.strategy_rows.setdefault(self.step, self.strategy_row)
+        return settings.strategy.windows(self.strategy_row, layer)
 
     def _execute(self, dense: Call, calls: Sequence[TileCall]) -> Tensor:
         executor = executors.choose(calls[0])

@@ -28,6 +28,8 @@ class TileSettings(SparseSettings):
         return self.tile or (fit_tile(grid_thw) if self.window_source == "auto" else PUBLISHED_TILE)
 
     def check_fit(self, model: ModelSize) -> None:
+        if not model.is_known_video:  # it runs dense, and the report says why
+            return
         strategy = self.strategy
         if strategy is not None and (strategy.layers, strategy.heads) != (model.layers, model.heads):
             raise ValueError(

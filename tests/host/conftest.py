@@ -1,5 +1,6 @@
 """These tests run inside a real ComfyUI, named by COMFYUI_PATH, under its own interpreter."""
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -31,3 +32,24 @@ def server(comfyui, tmp_path_factory):
 def reports():
     with random_models.collected_reports() as collected:
         yield collected
+
+
+@pytest.fixture
+def adaptive_calls(monkeypatch):
+    """Each (AdaptiveCall, Outcome) of the executors so far."""
+    from attention_backends.backends.adaptive import adaptive_executors
+
+    calls, choose = [], adaptive_executors.choose
+
+    def choose_and_watch(first):
+        executor = choose(first)
+
+        def attend(call):
+            outcome = executor.attend(call)
+            calls.append((call, outcome))
+            return outcome
+
+        return dataclasses.replace(executor, attend=attend)
+
+    monkeypatch.setattr(adaptive_executors, "choose", choose_and_watch)
+    return calls

@@ -1,5 +1,6 @@
 """Our nodes, and their twin: the same attention from the float64 reference, given the layout by hand."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -39,6 +40,16 @@ def sliding(tiny, model=None, strict=True, **inputs):
     defaults = {"windows": str(head_windows(tiny)), "tile": str(TILE), "far_tiles": "drop"}
     inputs = defaults | {"start_percent": 0.0, "min_tokens": 0} | inputs
     return patch(model or tiny.model, "sliding_tile", strict=strict, settings=settings(**inputs))
+
+
+def adaptive_settings(**inputs):
+    return NODE_CLASS_MAPPINGS["AdaptiveSparseSettings"]().make_settings(**inputs)[0]
+
+
+def adaptive(tiny, model=None, strict=True, **inputs):
+    """Sparse from the first step, at a density that stays as it is, unless `inputs` say otherwise."""
+    inputs = {"density": 0.4, "max_error": 0.0, "start_percent": 0.0, "min_tokens": 300} | inputs
+    return patch(model or tiny.model, "adaptive_sparse", strict=strict, settings=adaptive_settings(**inputs))
 
 
 def with_override(model, override):
@@ -117,3 +128,59 @@ def assert_same(got, want):
 
 def assert_differs(got, other):
     assert reference.relative_error(got, other) > VISIBLE
+
+
+SPARSE = {"sliding_tile": sliding, "adaptive_sparse": adaptive}
+
+
+def any_backend(backend, tiny, model=None, **inputs):
+    """`inputs` are for the settings node, if the backend has one."""
+    return SPARSE[backend](tiny, model, **inputs) if backend in SPARSE else patch(model or tiny.model, backend)
+
+
+def plant(monkeypatch, tiny, heads_for):
+    """Makes a tiny Wan's self-attention read other tensors. Returns the list of (prompt, q, k, v, output) so far.
+
+    `heads_for(prompt, clip, layer)` gives q, k and v as (heads, tokens, dim). The positive prompt is 0.
+    """
+    import comfy.ldm.wan.model as wan
+
+    seen, attention, calls = [], wan.optimized_attention, itertools.count()
+
+    def planted(q, k, v, heads, transformer_options):
+        if k.shape[1] != tiny.tokens:
+            return attention(q, k, v, heads, transformer_options=transformer_options)
+        layer, prompts = (
+            next(calls) % len(tiny.model.model.diffusion_model.blocks),
+            transformer_options["cond_or_uncond"],
+        )
+        rows = list(itertools.product(prompts, range(len(q) // len(prompts))))
+        q, k, v = (torch.stack(x).to(q) for x in zip(*(heads_for(*row, layer) for row in rows), strict=True))
+        split = {"skip_reshape": True, "skip_output_reshape": True}
+        output = attention(q, k, v, heads, **split, transformer_options=transformer_options)
+        seen.extend((prompt, *(x[row, None] for x in (q, k, v, output))) for row, (prompt, _) in enumerate(rows))
+        return output.transpose(1, 2).flatten(2)
+
+    monkeypatch.setattr(wan, "optimized_attention", planted)
+    return seen
+
+
+@contextlib.contextmanager
+def on_two_devices(model, monkeypatch):
+    """ComfyUI's own scheduler and thread pool, with `cpu` and `cpu:0` standing in for two cards."""
+    multigpu = pytest.importorskip("comfy.multigpu")
+    if model.load_device.type != "cpu":
+        pytest.skip("the simulation needs the CPU")
+    monkeypatch.setattr("comfy.model_management.set_torch_device", lambda device: None)
+    devices = [torch.device("cpu"), torch.device("cpu", 0)]
+    pool = multigpu.MultiGPUThreadPool(devices)
+
+    def split(sample, guider, sigmas, extra_args, *args):
+        extra_args["model_options"] |= {"multigpu_clones": dict.fromkeys(devices, model), "multigpu_thread_pool": pool}
+        return sample(guider, sigmas, extra_args, *args)
+
+    model.add_wrapper("sampler_sample", split)
+    try:
+        yield
+    finally:
+        pool.shutdown()

@@ -101,12 +101,13 @@ def test_a_latent_that_is_no_picture_is_refused():
 def test_every_backend_is_measured_or_explained(quick):
     table = benchmark(SMALL)
     assert table.rows[0].name == "ComfyUI"
-    assert {row.name for row in table.rows} == {"ComfyUI", "sliding_tile", *BACKENDS}
+    assert {row.name for row in table.rows} == {"ComfyUI", "sliding_tile", "adaptive_sparse", *BACKENDS}
     measured = figures(table)
     assert measured["ComfyUI"]["speed"] == "1.00x"
     for name in ("ComfyUI", "pytorch", "neuron_bmm"):
         assert float(measured[name]["error"]) < 1e-5
-    assert 1e-3 < float(measured["sliding_tile"]["error"]) < 1
+    for name in ("sliding_tile", "adaptive_sparse"):
+        assert 1e-3 < float(measured[name]["error"]) < 1
     assert "lower min_tokens" in str(table)
     assert "npu" not in measured
     assert f"Not run. {BACKENDS['npu'].unavailable(CPU)}" in str(table)
@@ -147,7 +148,7 @@ def test_progress_is_shown_and_cancel_stops_before_the_next_call(quick, monkeypa
     progress, shown = [], []
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda done, total, *_, **__: progress.append((done, total)))
     table = benchmark(SMALL, show=shown.append)
-    assert progress[-1] == (len(BACKENDS) + 2,) * 2
+    assert progress[-1] == (len(BACKENDS) + 3,) * 2
     assert (shown[0].rows, shown[-1]) == ((), table)
     assert shown[0].subtitle.endswith("measuring ComfyUI...")
 
@@ -186,9 +187,9 @@ def test_on_a_gpu_at_wan_480p(device):
     print(table)
     assert torch.cuda.memory_allocated() == before
     measured = figures(table)
-    assert {"ComfyUI", "flash", "pytorch", "neuron_bmm", "sliding_tile"} <= measured.keys()
+    assert {"ComfyUI", "flash", "pytorch", "neuron_bmm", "sliding_tile", "adaptive_sparse"} <= measured.keys()
     assert ("triton_amd" if torch.version.hip else "triton_nvidia") in measured
     output_mebibytes = math.prod((shape.tokens, 12, 128, 2)) / 2**20
     for name, row in measured.items():
-        assert float(row["error"]) < (0.5 if name == "sliding_tile" else 2e-2), name
+        assert float(row["error"]) < (2e-2 if name in ("ComfyUI", *BACKENDS) else 0.5), name
         assert float(row["memory"].removesuffix(" MiB").replace(",", "")) >= output_mebibytes - 1, name

@@ -48,16 +48,7 @@ def test_dense_layers_with_and_without_a_block_index(name, dense_layer, reports)
     assert reports[0]["notices"] == []
 
 
-def test_a_skipped_layer_without_a_block_index_is_reported(reports):
-    tiny = build("ltx")
-    model = tiny.model.clone()
-    model.set_model_patch_replace(lambda args, extra: args, "dit", "double_block", 0)
-    tiny.sample(sliding(tiny, model, dense_layers="0"))
-    assert "could not be matched to layers" in reports[0]["notices"][0]
-    assert "1 video self-attention calls instead of 2" in reports[0]["notices"][0]
-
-
 def test_every_row_of_the_table_has_a_tiny_model():
     """Skipped on a ComfyUI that lacks any of them."""
-    covered = {type(build(name).model.model.diffusion_model).__name__ for name in tiny_models.VIDEO}
-    assert covered == set(FAMILIES)
+    covered = {type(build(name).model.model.diffusion_model).__name__ for name in tiny_models.ALL}
+    assert covered == {*FAMILIES, "UNetModel"}

@@ -12,11 +12,11 @@ import torch
 import tiny_models
 from attention_backends.nodes.sliding_tile import tile_run
 from patching import (
-    Spy,
     assert_differs,
     assert_same,
     build,
     head_windows,
+    on_two_devices,
     sliding,
     twin,
     twin_of_several,
@@ -118,10 +118,7 @@ def test_a_step_cache_skips_the_same_steps_as_without_us(cache_comes_first, repo
 def test_skip_layer_guidance_makes_extra_calls_with_the_right_layers(reports):
     from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
-    tiny, spy = build("wan_t2v"), Spy()
-    tiny.sample(spy.on(tiny.model), steps=1)
-    if "block_index" not in spy.calls[0][1]["transformer_options"]:
-        pytest.skip("this ComfyUI does not number its layers")
+    tiny = build("wan_t2v")
     model = SkipLayerGuidanceDiT.execute(tiny.model, 3.0, 0.0, 1.0, double_layers="0").args[0]
     want = twin(tiny, model, windows_at=lambda call, _: head_windows(tiny) if call % 3 else None)
     assert_same(tiny.sample(sliding(tiny, model, dense_layers="0")), tiny.sample(want))
@@ -174,25 +171,9 @@ def test_two_threads_with_different_grids_through_one_patched_model(name):
 
 
 def test_the_hosts_multi_gpu_dispatch_on_two_simulated_devices(monkeypatch, reports):
-    """Its own scheduler and thread pool, with `cpu` and `cpu:0` standing in for two cards."""
-    multigpu = pytest.importorskip("comfy.multigpu")
     tiny = build("wan_t2v")
-    if tiny.model.load_device.type != "cpu":
-        pytest.skip("the simulation needs the CPU")
-    monkeypatch.setattr("comfy.model_management.set_torch_device", lambda device: None)
-    devices = [torch.device("cpu"), torch.device("cpu", 0)]
     model = sliding(tiny, windows="auto")
     want = tiny.sample(model)
-    pool = multigpu.MultiGPUThreadPool(devices)
-
-    def split(sample, guider, sigmas, extra_args, *args):
-        extra_args["model_options"] |= {"multigpu_clones": dict.fromkeys(devices, model), "multigpu_thread_pool": pool}
-        return sample(guider, sigmas, extra_args, *args)
-
-    model.add_wrapper("sampler_sample", split)
-    try:
-        with in_lockstep(tiny):
-            assert_same(tiny.sample(model), want)
-    finally:
-        pool.shutdown()
+    with on_two_devices(model, monkeypatch), in_lockstep(tiny):
+        assert_same(tiny.sample(model), want)
     assert "8 calls: sliding tiles" in reports[1]["text"]

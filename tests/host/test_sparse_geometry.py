@@ -186,17 +186,7 @@ def test_tokens_added_by_another_node_keep_the_call_dense(reports):
 
 
 def test_weighted_ltx_guides_stay_dense(reports):
-    import comfy.ldm.lightricks.model
-    import node_helpers
-
-    if not hasattr(comfy.ldm.lightricks.model, "GuideAttentionMask"):
-        pytest.skip("this ComfyUI does not weight guides")
-    tiny = build("ltx_guided")
-    guide = {"pre_filter_count": 63, "strength": 0.5, "pixel_mask": None, "latent_shape": [1, 7, 9]}
-    tiny.positive, tiny.negative = (
-        node_helpers.conditioning_set_values(prompt, {"guide_attention_entries": [guide]})
-        for prompt in (tiny.positive, tiny.negative)
-    )
+    tiny = build("ltx_weighted_guide")
     assert_same(tiny.sample(sliding(tiny)), tiny.sample())
     assert "weighted guides" in reports[0]["notices"][0]
 

@@ -13,7 +13,7 @@ from attention_backends import NODE_CLASS_MAPPINGS
 from attention_backends.backends.sliding_tile.windows import parse_windows
 from attention_backends.nodes.sliding_tile import tile_run
 from attention_backends.nodes.sliding_tile.strategy_loader import FOLDER
-from patching import assert_differs, assert_same, build, head_windows, patch, sliding, twin, with_override
+from patching import adaptive, assert_differs, assert_same, build, head_windows, patch, sliding, twin, with_override
 
 
 def shifted(model, shift):
@@ -247,3 +247,33 @@ def test_a_sampler_that_ends_before_start_percent_is_no_cause_for_a_warning(repo
     assert_same(tiny.sample(sliding(tiny, start_percent=0.5), **options), tiny.sample(**options))
     assert reports[0]["notices"] == []
     assert "outside start_percent" in reports[0]["text"]
+
+
+def test_by_step_wins_over_the_percents(reports):
+    tiny = build("wan_t2v", size=(3, 8, 10))
+    got = tiny.sample(sliding(tiny, start_percent=0.4, by_step="1: sparse; 4: dense; last: dense; 9: dense"), steps=6)
+    assert_same(got, tiny.sample(sparse_in_steps(tiny, {1, 5}), steps=6))
+    assert "4 calls: PyTorch SDPA - dense in by_step" in reports[0]["text"]
+    assert "by_step: this sampler has 6 steps, so no step 9" in reports[0]["text"]
+
+
+def test_by_step_sets_the_density_of_auto_windows(monkeypatch):
+    tiny, asked, select = build("wan_t2v", num_layers=1), [], tile_run.select_windows
+    tiny.cfg = 1.0
+    monkeypatch.setattr(tile_run, "select_windows", lambda *given: asked.append(given[2]) or select(*given))
+    tiny.sample(sliding(tiny, windows="auto", density=0.2, by_step="1-2: 60%"), steps=4)
+    assert asked == [0.6, 0.2]
+
+
+def test_a_density_in_by_step_with_typed_windows_is_a_notice(reports):
+    tiny = build("wan_t2v")
+    assert_same(tiny.sample(sliding(tiny, by_step="1: 0.5")), tiny.sample(twin(tiny)))
+    assert "only made its steps sparse" in reports[0]["notices"][0]
+
+
+def test_by_step_counts_within_each_sampler(adaptive_calls):
+    tiny = build("wan_t2v", num_layers=1)
+    tiny.cfg = 1.0
+    model = adaptive(tiny, density=0.6, start_percent=0.9, by_step="1-2: 0.7; 3: sparse; last: dense")
+    tiny.sample(model, steps=8, start_step=3)
+    assert [call.density for call, _ in adaptive_calls] == [0.7, 0.7, 0.6]

@@ -151,6 +151,12 @@ def wan_animate(size=SIZE):
     return dataclasses.replace(tiny, grid=halved(size), before=frame_tokens(size))
 
 
+def wan_animate_2(size=SIZE, **conds):
+    """The latent's first frame is the reference image."""
+    tiny = wan((size[0] + 1, *size[1:]), "WAN_Animate2", conds, model_type="animate2", in_dim=36)
+    return dataclasses.replace(tiny, grid=halved(size), before=frame_tokens(size))
+
+
 def wan_scail(size=SIZE):
     conds = {"reference_latents": [frames(size)], "pose_video_latent": randn("pose", 1, 16, size[0], 6, 8)}
     tiny = wan(size, "WAN21_SCAIL", conds, model_type="scail", in_dim=20)
@@ -207,17 +213,25 @@ def hunyuan_15(size=UNPATCHED_SIZE):
     return Tiny(model, *conds, torch.zeros(1, 32, *size), size, before=16 + TEXT, text_start=16)
 
 
-def minimax_h3(size=SIZE, **conds):
+def minimax_h3(size=SIZE, heads=2, dtype=torch.float32, **conds):
     config = {"image_model": "minimax_h3", "hidden_size": 256, "num_layers": 2, "token_refiner_num_layers": 1}
-    config |= {"num_attention_heads": 2, "ffn_hidden_size": 256, "text_dim": 96}
-    model = build("MiniMaxH3", config | {"time_embed_hidden_size": 64, "time_embed_dim": 64})
+    config |= {"num_attention_heads": heads, "ffn_hidden_size": 256, "text_dim": 96}
+    model = build("MiniMaxH3", config | {"time_embed_hidden_size": 64, "time_embed_dim": 64}, dtype)
     latent = with_audio((1, 24, *size), (1, 32, 2, 11))
-    return Tiny(model, *prompts(96, **conds), latent, halved(size), before=TEXT + 22, text_start=0)
+    return Tiny(model, *prompts(96, **conds), latent, halved(size), before=TEXT + 22, text_start=0, heads=heads)
 
 
 def minimax_h3_keyframe(size=SIZE):
     tiny = minimax_h3(size, minimax_keyframes=[{"resolved_frame_index": 0, "latent": frames(size, channels=24)}])
     return dataclasses.replace(tiny, before=tiny.before + frame_tokens(size))
+
+
+def minimax_h3_reference(size=SIZE):
+    """A reference video as long as the clip, with 3 frames of sound ahead of it."""
+    video = {"latent": frames(size, size[0], 24), "latent_t": size[0], "latent_h": size[1], "latent_w": size[2]}
+    sound = {"audio_latent": randn("sound", 1, 32, 2, 3), "ref_audio_t": 3}
+    tiny = minimax_h3(size, minimax_refs=[{"kind": "video_audio", **video, **sound}])
+    return dataclasses.replace(tiny, before=tiny.before + 6 + math.prod(tiny.grid))
 
 
 def ltx(size=UNPATCHED_SIZE):
@@ -238,6 +252,22 @@ def ltx_guided(size=UNPATCHED_SIZE):
     )
     tiny.sample = lambda *args, **options: Tiny.sample(tiny, *args, noise_mask=noise_mask, **options)
     tiny.after = size[1] * size[2]
+    return tiny
+
+
+def ltx_weighted_guide(size=UNPATCHED_SIZE):
+    """At half strength, for which the model splits its queries."""
+    import comfy.ldm.lightricks.model
+    import node_helpers
+
+    if not hasattr(comfy.ldm.lightricks.model, "GuideAttentionMask"):
+        raise NotInThisHost("weighted guides")
+    tiny = ltx_guided(size)
+    guide = {"pre_filter_count": tiny.after, "strength": 0.5, "pixel_mask": None, "latent_shape": [1, *size[1:]]}
+    tiny.positive, tiny.negative = (
+        node_helpers.conditioning_set_values(prompt, {"guide_attention_entries": [guide]})
+        for prompt in (tiny.positive, tiny.negative)
+    )
     return tiny
 
 
@@ -293,19 +323,44 @@ def cogvideox_15(size=(9, 14, 18)):
     return cogvideox(size, frames_per_token=2)
 
 
-def flux(size=(12, 16)):
+def picture(model, conds, latent, text=TEXT):
+    """Text, then an image with a token for 2x2 cells."""
+    return Tiny(model, *conds, latent, halved((1, *latent.shape[-2:])), before=text, text_start=0)
+
+
+def flux(size=(12, 16), text=TEXT, **conds):
     from comfy.ldm.flux.model import FluxParams
 
     config = {"image_model": "flux", "in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768}
     config |= {"context_in_dim": 4096, "hidden_size": 256, "mlp_ratio": 4.0, "num_heads": 2, "theta": 10000}
     config |= {"depth": 1, "depth_single_blocks": 1, "axes_dim": [16, 56, 56], "qkv_bias": True, "guidance_embed": True}
     config |= {field.name: [] for field in dataclasses.fields(FluxParams) if field.name == "txt_ids_dims"}
-    return Tiny(build("Flux", config), *prompts(4096, pooled=768), torch.zeros(1, 16, *size), ())
+    return picture(build("Flux", config), prompts(4096, text, 768, **conds), torch.zeros(1, 16, *size), text)
+
+
+def chroma(size=(12, 16)):
+    from comfy.ldm.chroma.model import ChromaParams
+
+    config = {"in_channels": 64, "out_channels": 64, "patch_size": 2, "context_in_dim": 4096, "hidden_size": 256}
+    config |= {"mlp_ratio": 4.0, "num_heads": 2, "depth": 1, "depth_single_blocks": 1, "axes_dim": [16, 56, 56]}
+    config |= {"theta": 10000, "qkv_bias": True, "in_dim": 64, "out_dim": 256, "hidden_dim": 64, "n_layers": 1}
+    config |= {"txt_ids_dims": [], "vec_in_dim": None}
+    known = {field.name: config[field.name] for field in dataclasses.fields(ChromaParams)}
+    return picture(build("Chroma", known), prompts(4096, guidance=0.0), torch.zeros(1, 16, *size))
+
+
+def z_image(size=(12, 16)):
+    """Text and image are each padded to a multiple of 32."""
+    config = {"image_model": "lumina2", "dim": 256, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "qk_norm": True}
+    config |= {"in_channels": 16, "cap_feat_dim": 64, "axes_dims": [32, 48, 48], "z_image_modulation": True}
+    model = build("ZImage", config | {"pad_tokens_multiple": 32})
+    tiny = picture(model, prompts(64), torch.zeros(1, 16, *size), text=32)
+    return dataclasses.replace(tiny, after=-math.prod(tiny.grid) % 32)
 
 
 def qwen_image(size=(12, 16)):
     model = build("QwenImage", {"image_model": "qwen_image", "num_layers": 2, "num_attention_heads": 2})
-    return Tiny(model, *prompts(3584, attention_mask=padding_mask()), torch.zeros(1, 16, 1, *size), ())
+    return picture(model, prompts(3584, attention_mask=padding_mask()), torch.zeros(1, 16, 1, *size))
 
 
 def unet(kind, **config):
@@ -333,8 +388,8 @@ VIDEO = {"wan_t2v": wan} | {
         *(wan_i2v, wan_ti2v_5b, wan_vace, wan_camera, wan_fun_control, wan_phantom, wan_bernini, wan_s2v, wan_humo),
         *(wan_animate, wan_scail, wan_scail2, wan_dancer, hunyuan, hunyuan_padded, hunyuan_reference, hunyuan_15),
         *(minimax_h3, minimax_h3_keyframe, ltx, ltx_guided, ltx_2, mochi, cosmos, cosmos_predict2, kandinsky_5),
-        *(cogvideox, cogvideox_15, wan_vace_reference),
+        *(cogvideox, cogvideox_15, wan_vace_reference, wan_animate_2),
     )
 }
-IMAGE = {builder.__name__: builder for builder in (flux, qwen_image, sd15, sdxl)}
-ALL = VIDEO | IMAGE
+IMAGE = {builder.__name__: builder for builder in (flux, chroma, z_image, qwen_image, sd15, sdxl)}
+ALL = VIDEO | IMAGE | {builder.__name__: builder for builder in (minimax_h3_reference, ltx_weighted_guide)}

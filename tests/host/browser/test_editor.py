@@ -225,7 +225,7 @@ def test_the_benchmark_shows_its_table_also_from_the_cache(editor):
         expect(panel.get_by_role("status")).to_have_text("One attention call on the CPU")
         expect(panel).to_contain_text("315 tokens (5x7x9)")
         timed = set(panel.get_by_role("rowheader").all_inner_texts())
-        assert timed == {"ComfyUI", "pytorch", "neuron_bmm", "sliding_tile"}
+        assert timed == {"ComfyUI", "pytorch", "neuron_bmm", "sliding_tile", "adaptive_sparse"}
         expect(panel).to_contain_text("Not run. npu needs")
         editor.wait_until_node_holds(benchmark, panel)
 

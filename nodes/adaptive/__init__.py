@@ -1,0 +1,1 @@
+"""The node and report rows of adaptive sparse attention."""

@@ -1,0 +1,84 @@
+"""The "Adaptive Sparse Settings" node."""
+
+from typing import Any
+
+from ...backends.sparse.by_step import parse_by_step
+from ...backends.sparse.layer_list import parse_layers
+from ..settings_inputs import SHARE, by_step_input, layer_inputs, percent_inputs, widget
+from .adaptive_settings import AdaptiveSettings
+
+
+class AdaptiveSparseSettings:
+    CATEGORY = "model/patch"
+    DESCRIPTION = "Density and schedule for an Attention Backend node that is set to adaptive_sparse."
+    SEARCH_ALIASES = ("sparse attention", "attention density")
+    RETURN_TYPES = ("ADAPTIVE_SPARSE_SETTINGS",)
+    RETURN_NAMES = ("settings",)
+    OUTPUT_TOOLTIPS = ("Link to the settings input of Attention Backend.",)
+    FUNCTION = "make_settings"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        required = {
+            "density": widget(
+                "FLOAT",
+                AdaptiveSettings.density,
+                "The share of the keys that a query reads, on average. Lower is faster, and 1 is dense attention.",
+                **SHARE | {"min": 0.01},
+            ),
+            "max_error": widget(
+                "FLOAT",
+                AdaptiveSettings.max_error,
+                "A layer whose measured attention error is above this gets more keys from its next step on, up to "
+                "all. The report says which did. 0 turns it off.",
+                **SHARE,
+            ),
+            **percent_inputs(),
+        }
+        advanced = {
+            "by_step": by_step_input(),
+            **layer_inputs(),
+            "eight_bit": widget(
+                "BOOLEAN",
+                AdaptiveSettings.eight_bit,
+                "Allows 8-bit arithmetic where it is faster, but never in calls that the model marks as needing full "
+                "precision. No kernel uses it yet, so it changes nothing.",
+                advanced=True,
+            ),
+        }
+        return {"required": required, "optional": advanced, "hidden": {"unique_id": "UNIQUE_ID"}}
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, by_step: str | None = None, dense_layers: str | None = None) -> bool | str:
+        """Runs when the workflow is queued. A linked input has no value yet, and is checked in `make_settings`."""
+        try:
+            parse_by_step(by_step or "")
+            parse_layers(dense_layers or "")
+        except ValueError as error:
+            return str(error)
+        return True
+
+    def make_settings(
+        self,
+        density: float = AdaptiveSettings.density,
+        max_error: float = AdaptiveSettings.max_error,
+        start_percent: float = AdaptiveSettings.start_percent,
+        end_percent: float = AdaptiveSettings.end_percent,
+        by_step: str = "",
+        dense_layers: str = "",
+        min_tokens: int = AdaptiveSettings.min_tokens,
+        eight_bit: bool = AdaptiveSettings.eight_bit,
+        unique_id: str | None = None,
+    ) -> tuple[AdaptiveSettings]:
+        settings = AdaptiveSettings(
+            density=density,
+            max_error=max_error,
+            start_percent=start_percent,
+            end_percent=end_percent,
+            by_step=parse_by_step(by_step),
+            dense_layers=parse_layers(dense_layers),
+            min_tokens=min_tokens,
+            eight_bit=eight_bit,
+            node_id=unique_id,
+        )
+        return (settings,)

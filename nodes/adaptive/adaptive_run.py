@@ -1,0 +1,170 @@
+"""Adaptive sparse attention over a sampling run: each call's density, groups and exact tokens."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from ...backends.adaptive import adaptive_executors
+from ...backends.adaptive.adaptive_call import AdaptiveCall, Outcome
+from ...backends.adaptive.layer_densities import Layer, LayerDensities, root_mean_square
+from ...backends.contract import Call
+from ...backends.kernels.adaptive_constants import FEWEST_DRAWN, GROUP
+from ...backends.sparse.by_step import DENSE
+from ...backends.sparse.guidance import Role
+from ...backends.sparse.method import OUTSIDE_SCHEDULE, SHORT_SIDE, SparsePass, SparseRun, rows_by_prompt, rows_of
+from ...backends.sparse.model_call import LayerCall, ModelCall
+from ...backends.sparse.report import Fact, Report
+from ...backends.sparse.schedule import Schedule
+from .adaptive_record import AdaptiveRecord
+from .adaptive_settings import AdaptiveSettings
+
+NOT_SHARED = (
+    "Some prompts could not share the first prompt's groups of queries, so guidance multiplies their attention error. "
+    "They differ in their number of tokens or in their model. If the result suffers, raise density."
+)
+
+
+class AdaptiveRun(SparseRun[AdaptiveSettings]):
+    name = "adaptive_sparse"
+    routine_reasons = frozenset({OUTSIDE_SCHEDULE, SHORT_SIDE})
+
+    def __init__(self, settings: AdaptiveSettings, schedule: Schedule, report: Report, strict: bool) -> None:
+        super().__init__(settings, schedule, report, strict)
+        self.layer_densities = LayerDensities(settings.max_error)
+        self.record = AdaptiveRecord(settings, self.layer_densities.raises)
+
+    @property
+    def shares_plans(self) -> bool:
+        return min(self.settings.density, DENSE, *(rule.density or DENSE for rule in self.settings.by_step)) < DENSE
+
+    def start(self, model_call: ModelCall) -> "AdaptivePass":
+        return AdaptivePass(self, model_call)
+
+    def facts(self) -> list[Fact]:
+        record = self.record
+        return [*self.step_facts(), *record.density_facts(self.densities), *self.error_facts(), *record.raise_facts()]
+
+    def details(self) -> dict[str, Any]:
+        return self.record.details(self.densities, self.mean_error)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Clips of one prompt that have one density."""
+
+    role: Role
+    clips: range
+    rows: range  # in the call's batch
+    adaptive: AdaptiveCall
+
+
+@dataclass(frozen=True)
+class Measured:
+    """An `Outcome`'s figures, which are still on the device."""
+
+    layer: Layer
+    clips: range
+    asked: float
+    density: Tensor
+    error: Tensor
+
+
+class AdaptivePass(SparsePass[AdaptiveRun]):
+    def __init__(self, run: AdaptiveRun, model_call: ModelCall) -> None:
+        super().__init__(run, model_call)
+        run.layer_densities.begin_step(self.step)
+        self.measured: list[Measured] = []
+
+    def passes_over(self, call: LayerCall, layer: Layer) -> str | None:
+        return "density is 1" if self.density == DENSE and not self.is_dense_by_step else None
+
+    def declines(self, dense: Call) -> str | None:
+        return adaptive_executors.declines(dense)
+
+    def compute(self, dense: Call, call: LayerCall, layer: Layer) -> Tensor | str:
+        whole = self._whole_call(dense, call, layer)
+        if whole.is_dense:
+            return f"at this density, {whole.keys} keys are too few to leave any out"
+        if (lowest := _lowest_density(whole)) > whole.density:
+            self.run.report.warn(
+                f"density {whole.density:g} cannot be reached with {whole.keys} keys: a group of queries reads at "
+                f"least {lowest:.3f} of them. Type a higher density, or raise min_tokens."
+            )
+        pieces = list(self._pieces(whole, layer))
+        if all(piece.adaptive.is_dense for piece in pieces):
+            return "its error was above max_error"
+        executor = adaptive_executors.choose(next(piece.adaptive for piece in pieces if not piece.adaptive.is_dense))
+        self.count_call(f"adaptive sparse, {executor.name} executor", executor.note)
+        if len(pieces) == 1:
+            return self._attend(executor, pieces[0], layer).output
+        output = dense.new_output()
+        for piece in pieces:
+            output[piece.rows.start : piece.rows.stop] = self._attend(executor, piece, layer).output
+        return output
+
+    def finish(self) -> None:
+        run = self.run
+        for each in self.measured:
+            for clip, density, head_errors in zip(each.clips, each.density.tolist(), each.error.tolist(), strict=True):
+                run.layer_densities.add_errors(clip, each.layer, each.asked, head_errors)
+                error = root_mean_square(head_errors)
+                with run.lock:
+                    run.densities.append(density)
+                    run.errors[each.layer].append(error)
+                    run.record.add(self.step, each.layer, density, error)
+        self.measured.clear()
+
+    def _whole_call(self, dense: Call, call: LayerCall, layer: Layer) -> AdaptiveCall:
+        """The seed comes from the step and the layer alone, so the prompts of a step draw the same random numbers."""
+        seed = self.step * (self.model_call.model.layers + 1) + (0 if layer is None else layer + 1)
+        eight_bit = self.run.settings.eight_bit and not call.needs_full_precision
+        adaptive = AdaptiveCall(dense, self.density, seed=seed, eight_bit=eight_bit)
+        sequence = self.model_call.sequence
+        if sequence is None or layer is None or sequence.head_dim not in (None, call.head_dim):
+            return adaptive
+        if call.keys in sequence.lookalikes or (sides := sequence.sides(call.keys)) is None:
+            return adaptive
+        # LTX gives its weighted guides a call of their own, which leaves the queries up to the video's end.
+        has_grid = self.model_call.doubt is None and call.queries in (
+            call.keys,
+            sides[0] + math.prod(sequence.grid_thw),
+        )
+        grid, before = (sequence.grid_thw, sides[0]) if has_grid else (None, 0)
+        return replace(adaptive, grid=grid, before=before, exact=sequence.exact)
+
+    def _pieces(self, whole: AdaptiveCall, layer: Layer) -> Iterator[Piece]:
+        """The leading prompt's come first."""
+        prompts = self.model_call.prompts
+        all_rows = rows_by_prompt(whole.dense, prompts)
+        roles = [prompt.role for prompt in prompts]
+        if len(all_rows) < len(prompts):
+            roles = [max(roles, key=lambda role: role.leads)]
+        for role, rows in sorted(zip(roles, all_rows, strict=True), key=lambda pair: not pair[0].leads):
+            densities = [self.run.layer_densities.density(clip, layer, whole.density) for clip in range(len(rows))]
+            size = len(rows) if len(set(densities)) == 1 else 1
+            for first in range(0, len(rows), size):
+                part = rows[first : first + size]
+                adaptive = replace(whole, dense=rows_of(whole.dense, part), density=densities[first])
+                yield Piece(role, range(first, first + size), part, adaptive)
+
+    def _attend(self, executor: adaptive_executors.AdaptiveExecutor, piece: Piece, layer: Layer) -> Outcome:
+        adaptive, role, q = piece.adaptive, piece.role, piece.adaptive.dense.q
+        if adaptive.is_dense:
+            return executor.attend(adaptive)
+        kind = layer, piece.clips, q.shape[1], adaptive.ordinary_queries, adaptive.is_square
+        if not role.leads:
+            adaptive = replace(adaptive, groups=role.take(kind, q.device))
+            if adaptive.groups is None:
+                self.run.report.warn(NOT_SHARED)
+        outcome = executor.attend(adaptive)
+        if role.leads and outcome.groups is not None:
+            role.keep(kind, outcome.groups, q.device)
+        self.measured.append(Measured(layer, piece.clips, adaptive.density, outcome.density, outcome.error))
+        return outcome
+
+
+def _lowest_density(adaptive: AdaptiveCall) -> float:
+    return (FEWEST_DRAWN + GROUP * len(adaptive.own_shifts)) / adaptive.ordinary_keys

@@ -1,0 +1,51 @@
+"""Why a run got nothing from the node, with the remedy."""
+
+from typing import Any
+
+from ...backends.sparse.method import SparseRun
+from ...backends.sparse.report import Report
+from ...backends.sparse.running_layer import is_attention
+from .. import host
+
+TAKEN_ELSEWHERE = (
+    "in the sparse steps another node took the video self-attention, or skipped it. Remove one of the two."
+)
+
+
+def replaced_attention(patcher: Any) -> str | None:
+    """Names a patch that runs in place of an attention module's own code. It may or may not call the hook."""
+    for path, replacement in patcher.object_patches.items():
+        owner = path.removesuffix(".forward")
+        if path.startswith("diffusion_model.") and owner != path and is_attention(patcher.get_model_object(owner)):
+            return f"{host.function_name(replacement)}, in {owner.removeprefix('diffusion_model.')}"
+    return None
+
+
+def bypassed_by(replacement: str) -> str:
+    return (
+        f"Another node replaces this model's self-attention ({replacement}), so it never reaches this node. "
+        "KJNodes' Mem Eff Sage patches do that. Remove the patch. To keep Sage for the dense calls, use "
+        "Patch Sage Attention KJ, or start ComfyUI with --use-sage-attention."
+    )
+
+
+def why_no_effect(
+    report: Report, choice: str, is_named_backend: bool, sparse: SparseRun[Any] | None, has_later_node: bool
+) -> str | None:
+    reasons = {reason for _, reason in report.calls}
+    if not report.calls and has_later_node:
+        return "No call reached this node. The Attention Backend node after it gets each call first."
+    if not report.calls:
+        return (
+            "This node had no effect: the attention hook was never called. Either this model does not use "
+            "ComfyUI's hook, or another node replaces its attention."
+        )
+    if is_named_backend and "" not in reasons:
+        return f"{choice} could take none of this model's calls. The report gives the reasons."
+    if sparse is None or sparse.sparse_steps:
+        return None
+    if sparse.reached_schedule:
+        return f"No call was sparse: {'; '.join(sorted(reasons - sparse.routine_reasons)) or TAKEN_ELSEWHERE}"
+    if sparse.misses_whole_schedule:  # of two chained samplers, one may well have no sparse step
+        return "No call was sparse: no step lies between start_percent and end_percent. Set them wider apart."
+    return None

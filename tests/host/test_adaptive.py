@@ -1,0 +1,286 @@
+"""Adaptive sparse attention in ComfyUI's sampler: which calls it takes, and the rules that it keeps."""
+
+import math
+
+import pytest
+import torch
+
+import reference
+import tiny_models
+from attention_backends.backends.contract import BackendError
+from attention_backends.nodes.routing.families import FAMILIES
+from attention_backends.nodes.routing.host_call import HostCall
+from patching import (
+    TOLERANCE,
+    Spy,
+    adaptive,
+    adaptive_settings,
+    assert_differs,
+    assert_same,
+    build,
+    patch,
+    plant,
+    settings,
+)
+from planted_heads import planted_heads
+
+TEXT = tiny_models.TEXT
+LARGER = {"wan_t2v": (5, 24, 28), "hunyuan_padded": (5, 24, 28), "minimax_h3": (5, 24, 28), "flux": (50, 62)}
+
+
+def large(name, **options):
+    """At least 315 tokens in the grid, and for some 775 or more."""
+    size = LARGER.get(name, (36, 44) if name in tiny_models.IMAGE else None)
+    return build(name, **{"size": size} if size else {}, **options)
+
+
+def exact_tokens(call):
+    return sorted(token for tokens in call.exact for token in tokens)
+
+
+def dense_output(call):
+    return reference.attention(call.dense.q, call.dense.k, call.dense.v, call.dense.mask)
+
+
+@pytest.mark.parametrize("name", [*tiny_models.VIDEO, *tiny_models.IMAGE])
+def test_every_model_is_sparse_and_a_family_adds_its_grid_and_text(name, adaptive_calls, reports):
+    tiny, spy = large(name), Spy()
+    stock = tiny.sample(spy.on(tiny.model), steps=1)
+    if not spy.calls:
+        pytest.skip(f"{name} does not use the attention hook in this ComfyUI")
+    got = tiny.sample(adaptive(tiny, density=0.55), steps=1)
+    assert TOLERANCE < reference.relative_error(got, stock) < 0.2
+    assert reports[0]["notices"] == []
+    call = adaptive_calls[-1][0]
+    assert (call.grid or (), call.before) == (tiny.grid, tiny.before)
+    grid = range(tiny.before, tiny.before + math.prod(tiny.grid))
+    assert not set(grid) & set(exact_tokens(call))
+    assert tiny.text_start in exact_tokens(call) if tiny.text_start is not None else not call.exact
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("minimax_h3_reference", [*range(TEXT + 6), *range(TEXT + 6 + 315, TEXT + 6 + 315 + 22)]),
+        ("minimax_h3_keyframe", [*range(TEXT), *range(TEXT + 63, TEXT + 63 + 22)]),
+        ("hunyuan_15", [*range(9, 16 + TEXT)]),
+        ("wan_fun_control", []),
+        ("qwen_image", [*range(TEXT)]),
+    ],
+)
+def test_text_and_audio_are_exact_and_references_are_ordinary(name, exact, adaptive_calls):
+    tiny = large(name)
+    tiny.sample(adaptive(tiny), steps=1)
+    call, outcome = adaptive_calls[0]
+    assert exact_tokens(call) == exact
+    want = dense_output(call).to(outcome.output)
+    errors = ((outcome.output - want).square().sum((0, 1, 3)) / want.square().sum((0, 1, 3))).sqrt()
+    assert (errors[exact] < 1e-4).all()
+    assert errors.median() > 1e-2
+
+
+def test_a_flux_reference_image_is_ordinary_and_follows_the_grid(adaptive_calls):
+    tiny = large("flux", reference_latents=[tiny_models.randn("reference", 1, 16, 10, 12)])
+    tiny.sample(adaptive(tiny), steps=1)
+    call = adaptive_calls[0][0]
+    assert (call.keys, call.grid, call.before, call.exact) == (tiny.tokens + 30, tiny.grid, TEXT, (range(TEXT),))
+
+
+def test_a_query_always_reads_its_own_token(monkeypatch):
+    """Each query here matches one key alone, which no group's mean query can know."""
+    tiny = large("wan_t2v", num_layers=1)
+    own, values = (tiny_models.randn(name, 2, tiny.tokens, 128) for name in "kv")
+    seen = plant(monkeypatch, tiny, lambda *_: (3 * own, own, values))
+    tiny.sample(adaptive(tiny, density=0.2), steps=1)
+    assert reference.relative_error(seen[0][-1], values[None]) < 1e-2
+
+
+@pytest.mark.parametrize("name", ["hunyuan_padded", "qwen_image"])
+def test_a_hidden_key_influences_nothing(name, monkeypatch):
+    tiny, to_call = large(name), HostCall.to_call
+    first = tiny.sample(adaptive(tiny))
+
+    def with_wild_padding(host_call):
+        call = to_call(host_call)
+        if call.k.shape[2] == tiny.tokens:
+            for x in (call.k, call.v):
+                x[:, :, tiny.text_start + TEXT - 5 : tiny.text_start + TEXT] = 1000
+        return call
+
+    monkeypatch.setattr(HostCall, "to_call", with_wild_padding)
+    assert torch.equal(tiny.sample(adaptive(tiny)), first)
+
+
+@pytest.mark.parametrize("name", ["wan_t2v", "hunyuan_padded", "flux", "sd15"])
+def test_density_1_is_dense_attention(name, adaptive_calls):
+    tiny = large(name)
+    assert torch.equal(tiny.sample(adaptive(tiny, density=1.0)), tiny.sample(patch(tiny.model)))
+    assert adaptive_calls == []
+
+
+def test_the_reported_density_counts_the_exact_pairs_too(reports):
+    tiny = build("hunyuan", size=(5, 24, 28), text=400)
+    tiny.sample(adaptive(tiny, density=0.25, min_tokens=500), steps=1)
+    density = reports[0]["adaptive_sparse"]["density"]
+    assert density == pytest.approx(1 - 0.75 * (840 / 1240) ** 2, abs=0.02)
+    assert f"Density: {density:.3f} of all pairs" in reports[0]["text"]
+
+
+@pytest.mark.parametrize("name", ["wan_t2v", "flux"])
+def test_a_seed_repeats_whatever_ran_before(name):
+    tiny = large(name)
+    model = adaptive(tiny, density=0.25, max_error=0.15)
+    first = tiny.sample(model, steps=3)
+    tiny.sample(model, seed=1)
+    torch.manual_seed(7)
+    assert torch.equal(tiny.sample(model, steps=3), first)
+
+
+def test_each_step_and_layer_draws_anew(adaptive_calls):
+    tiny = large("wan_t2v")
+    tiny.cfg = 1.0
+    tiny.sample(adaptive(tiny), steps=3)
+    assert len({call.seed for call, _ in adaptive_calls}) == len(adaptive_calls) == 6
+
+
+@pytest.mark.parametrize("name", ["wan_t2v", "flux"])
+def test_a_clip_does_not_depend_on_its_neighbour(name):
+    tiny = large(name)
+    tiny.latent = torch.cat([tiny.latent] * 2)
+    one, other, third = (tiny_models.randn(name, *tiny.latent[:1].shape) for name in "abc")
+    model = adaptive(tiny, density=0.25, max_error=0.3)
+    first, second = (tiny.sample(model, noise=torch.cat([one, neighbour])) for neighbour in (other, 5 * third))
+    assert torch.equal(first[0], second[0])
+
+
+@pytest.fixture
+def sharp_noise(monkeypatch):
+    """A tiny Wan in which layer 1 of the first clip attends to sharp noise, and all else to near tokens."""
+    tiny = build("wan_t2v", size=(8, 32, 32), heads=1)
+    tiny.cfg, heads = 1.0, planted_heads(tiny.grid)
+    kinds = {(0, 1): "sharp noise"}
+    plant(monkeypatch, tiny, lambda _, *place: [x[None] for x in heads[kinds.get(place, "near in 3-D")]])
+    return tiny
+
+
+def test_on_sharp_noise_max_error_raises_the_density_and_the_report_says_so(sharp_noise, adaptive_calls, reports):
+    tiny, stock = sharp_noise, sharp_noise.sample(steps=3)
+    guarded = tiny.sample(adaptive(tiny, density=0.2, max_error=0.15), steps=3)
+    assert "max_error 0.15 raised the density: layer 1 to dense from step 2" in reports[0]["text"]
+    assert "2 calls: PyTorch SDPA - its error was above max_error" in reports[0]["text"]
+    assert [call.density for call, _ in adaptive_calls] == [0.2] * 4
+    unguarded = tiny.sample(adaptive(tiny, density=0.2, max_error=0.0), steps=3)
+    assert "raised" not in reports[1]["text"]
+    assert reference.relative_error(guarded, stock) < reference.relative_error(unguarded, stock)
+
+
+def test_a_layer_a_little_above_max_error_stays_sparse_with_more_keys(sharp_noise, adaptive_calls, reports):
+    sharp_noise.sample(adaptive(sharp_noise, density=0.2), steps=1)
+    limit = 0.8 * reports[0]["adaptive_sparse"]["calls"][1]["error"]
+    adaptive_calls.clear()
+    sharp_noise.sample(adaptive(sharp_noise, density=0.2, max_error=limit), steps=2)
+    *unchanged, (raised, outcome) = adaptive_calls
+    assert [call.density for call, _ in unchanged] == [0.2] * 3
+    assert 0.25 <= raised.density <= 0.35
+    assert float(outcome.density) == pytest.approx(raised.density, abs=0.02)
+    assert f"layer 1 to {raised.density:g} from step 2" in reports[1]["text"]
+
+
+def test_max_error_raises_only_the_clip_that_needs_it(sharp_noise, adaptive_calls):
+    sharp_noise.latent = torch.cat([sharp_noise.latent] * 2)
+    sharp_noise.sample(adaptive(sharp_noise, density=0.2, max_error=0.15))
+    assert [(len(call.dense.q), call.density) for call, _ in adaptive_calls] == [(2, 0.2)] * 3 + [(1, 1), (1, 0.2)]
+
+
+def test_the_reported_error_is_near_the_true_one(adaptive_calls, reports):
+    tiny = large("wan_t2v", num_layers=1)
+    tiny.cfg = 1.0
+    tiny.sample(adaptive(tiny), steps=1)
+    ((call, outcome),) = adaptive_calls
+    true_error = reference.relative_error(outcome.output, dense_output(call))
+    assert reports[0]["adaptive_sparse"]["error"] == pytest.approx(true_error, rel=0.25)
+
+
+@pytest.mark.parametrize("name", ["wan_t2v", "hunyuan_padded", "flux"])
+def test_it_needs_no_row_in_the_family_table_even_for_layers(name, monkeypatch, adaptive_calls, reports):
+    tiny = large(name)
+    monkeypatch.delitem(FAMILIES, type(tiny.model.model.diffusion_model).__name__)
+    layers = 4 if name == "hunyuan_padded" else 2  # its text refiner's blocks then count too
+    assert_differs(tiny.sample(adaptive(tiny, dense_layers=str(layers - 2))), tiny.sample())
+    assert {(call.grid, call.exact) for call, _ in adaptive_calls} == {(None, ())}
+    assert {call["layer"] for call in reports[0]["adaptive_sparse"]["calls"]} == {layers - 1}
+    with pytest.raises(ValueError, match=f"has {layers} layers, so there is no layer {layers}"):
+        adaptive(tiny, dense_layers=str(layers))
+
+
+def test_a_unets_layers_count_through_its_levels(reports):
+    tiny = large("sd15")
+    tiny.sample(adaptive(tiny, dense_layers="0", min_tokens=1000), steps=1)
+    assert [call["layer"] for call in reports[0]["adaptive_sparse"]["calls"]] == [5, 6]
+
+
+def test_ltxs_weighted_guides_are_sparse_with_their_soft_mask(adaptive_calls, reports):
+    tiny = build("ltx_weighted_guide")
+    tiny.sample(adaptive(tiny, density=0.8), steps=1)
+    call, outcome = adaptive_calls[0]
+    assert (call.queries, call.keys, call.grid) == (315, 378, (5, 7, 9))
+    assert float(call.dense.mask[..., -1]) == pytest.approx(math.log(0.5))
+    unweighted = reference.attention(call.dense.q, call.dense.k, call.dense.v)
+    error = reference.relative_error(outcome.output, dense_output(call))
+    assert 0 < error < reference.relative_error(outcome.output, unweighted)
+    assert not call.eight_bit  # LTX marks these calls as needing full precision
+    assert "4 calls: adaptive sparse" in reports[0]["text"]
+
+
+def test_a_call_that_it_cannot_take_runs_dense_with_the_reason(reports):
+    """The guides' own queries have a mask row each."""
+    tiny = build("ltx_weighted_guide")
+    tiny.sample(adaptive(tiny, density=0.8, min_tokens=63, strict=False), steps=1)
+    assert "4 calls: PyTorch SDPA - Adaptive attention needs a key mask" in reports[0]["text"]
+    with pytest.raises(BackendError, match=r"\(strict\): adaptive_sparse cannot compute this call.*key mask"):
+        tiny.sample(adaptive(tiny, min_tokens=63), steps=1)
+
+
+def test_long_cross_attention_is_sparse_too(adaptive_calls):
+    tiny = large("wan_t2v", text=700)
+    tiny.sample(adaptive(tiny, density=0.5), steps=1)
+    assert {(call.keys, call.grid) for call, _ in adaptive_calls} == {(840, tiny.grid), (700, None)}
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_eight_bit_is_passed_on(allowed, adaptive_calls):
+    tiny = large("wan_t2v")
+    tiny.sample(adaptive(tiny, eight_bit=allowed), steps=1)
+    assert {call.eight_bit for call, _ in adaptive_calls} == {allowed}
+
+
+def test_dense_steps_and_short_calls_go_to_the_attention_that_was_there(reports):
+    tiny, spy = large("wan_t2v"), Spy()
+    tiny.cfg = 1.0
+    tiny.sample(adaptive(tiny, spy.on(tiny.model), start_percent=0.2), steps=4)
+    assert [keys for keys, _ in spy.calls] == [840, TEXT] * 2 + [TEXT] * 6
+    assert "Sparse steps: 3 of 4, from 2 to 4" in reports[0]["text"]
+
+
+def test_the_defaults_need_no_settings_node(reports):
+    tiny = build("wan_t2v", size=(9, 60, 64), heads=1, dim=32, ffn_dim=32, num_layers=1)
+    tiny.sample(patch(tiny.model, "adaptive_sparse"))
+    assert reports[0]["adaptive_sparse"]["density"] == pytest.approx(0.1, abs=0.01)
+    assert (reports[0]["sliding_tile"], reports[0]["notices"]) == (None, [])
+    assert "Sparse steps: 1 of 2" in reports[0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "make", "title", "owner"),
+    [
+        ("adaptive_sparse", settings, "Sliding Tile Settings", "sliding_tile"),
+        ("sliding_tile", adaptive_settings, "Adaptive Sparse Settings", "adaptive_sparse"),
+        ("auto", adaptive_settings, "Adaptive Sparse Settings", "adaptive_sparse"),
+    ],
+)
+def test_the_wrong_settings_node_is_a_notice_or_an_error(backend, make, title, owner, reports):
+    tiny, message = build("wan_t2v"), f"{title} do nothing with backend {backend}. Choose {owner}"
+    assert_same(tiny.sample(patch(tiny.model, backend, settings=make(min_tokens=0))), tiny.sample())
+    assert message in reports[0]["notices"][0]
+    with pytest.raises(ValueError, match=message):
+        patch(tiny.model, backend, strict=True, settings=make())

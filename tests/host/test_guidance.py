@@ -1,0 +1,217 @@
+"""The prompts of a step share their groups and random numbers, however ComfyUI would have run them."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import reference
+import tiny_models
+from attention_backends.backends.sparse import guidance
+from attention_backends.nodes.routing.prompts import PromptOrder
+from patching import Spy, adaptive, assert_same, build, on_two_devices, plant
+from planted_heads import planted_heads
+
+SIZE = (5, 24, 28)
+
+
+def short_of_memory(monkeypatch):
+    """ComfyUI then runs one prompt at a time, the negative first."""
+    monkeypatch.setattr("comfy.model_base.BaseModel.memory_required", lambda *_, **__: 2**60)
+    monkeypatch.setattr("comfy.sampler_helpers.estimate_memory", lambda *_, **__: (0, 0))
+
+
+def in_one_batch(monkeypatch):
+    """As when another pack batches the prompts itself."""
+    monkeypatch.setattr(PromptOrder, "calc_cond_batch", lambda self, calculate, *arguments: calculate(*arguments))
+
+
+def shared(calls):
+    """For each call, the number of the call whose groups it was given, or None."""
+    made = {}
+    for number, (_, outcome) in enumerate(calls):
+        made.setdefault(outcome.groups.numbers.cpu().numpy().tobytes(), number)
+    return [call.groups and made[call.groups.numbers.cpu().numpy().tobytes()] for call, _ in calls]
+
+
+def error_growth(monkeypatch):
+    """Of attention under guidance 5, for two prompts that change its inputs a little."""
+    tiny = build("wan_t2v", size=(8, 32, 48), heads=2, num_layers=1)
+    tiny.cfg, heads = 5.0, planted_heads(tiny.grid)
+    planted = [torch.stack(pair) for pair in zip(heads["smooth content"], heads["same place"], strict=True)]
+
+    def heads_for(prompt, *_):
+        return [x + 0.03 * tiny_models.randn(f"{prompt} {i}", *x.shape) for i, x in enumerate(planted)]
+
+    with monkeypatch.context() as patching:
+        seen = plant(patching, tiny, heads_for)
+        tiny.sample(adaptive(tiny, density=0.15), steps=1)
+    errors = {prompt: output - reference.attention(q, k, v) for prompt, q, k, v, output in seen}
+    return float((errors[1] + 5 * (errors[0] - errors[1])).norm() / errors[0].norm())
+
+
+@pytest.mark.parametrize("arrange", [lambda _: None, short_of_memory, in_one_batch], ids=["free", "short", "batch"])
+def test_guidance_5_at_most_doubles_the_attention_error(arrange, monkeypatch):
+    arrange(monkeypatch)
+    growth = error_growth(monkeypatch)
+    print(f"Guidance 5 multiplies the error by {growth:.2f}")
+    assert growth <= 2
+
+
+def test_without_shared_groups_it_would_not(monkeypatch):
+    monkeypatch.setattr(guidance.Role, "take", lambda *_: None)
+    assert error_growth(monkeypatch) > 3
+
+
+@pytest.mark.parametrize(("name", "size"), [("wan_t2v", SIZE), ("flux", (50, 62)), ("sd15", (24, 28))])
+def test_the_latent_is_the_same_whether_comfyui_would_batch_or_not(name, size, monkeypatch):
+    tiny = build(name, size=size)
+    model = adaptive(tiny, start_percent=0.2, max_error=0.15)
+    with_memory = tiny.sample(model, steps=3)
+    short_of_memory(monkeypatch)
+    assert torch.equal(tiny.sample(model, steps=3), with_memory)
+
+
+@pytest.mark.parametrize(
+    ("arrange", "want"), [(short_of_memory, [None, None, 0, 1]), (in_one_batch, [None, 0, None, 2])]
+)
+def test_the_positive_prompt_leads(arrange, want, monkeypatch, adaptive_calls):
+    tiny = build("wan_t2v", size=SIZE)
+    tiny.cfg = 1.0
+    tiny.sample(adaptive(tiny), steps=1)
+    positives_queries = adaptive_calls[1][0].dense.q
+    adaptive_calls.clear()
+    arrange(monkeypatch)
+    tiny.cfg = 3.0
+    tiny.sample(adaptive(tiny), steps=1)
+    assert shared(adaptive_calls) == want
+    assert reference.relative_error(adaptive_calls[want[-1]][0].dense.q, positives_queries) < 1e-3
+    assert adaptive_calls[-1][0].seed == adaptive_calls[want[-1]][0].seed
+
+
+def test_it_leads_where_a_guider_lists_it_last(adaptive_calls):
+    import comfy.samplers
+    from comfy_extras.nodes_custom_sampler import Guider_DualCFG
+
+    tiny, spy = build("wan_t2v", size=SIZE, num_layers=1), Spy()
+
+    def sample(model):
+        guider = Guider_DualCFG(model)
+        guider.set_conds(tiny.positive, tiny_models.prompts(4096, 9)[1], tiny.negative)
+        guider.set_cfg(3.0, 2.0)
+        noise, euler = tiny_models.randn("noise", *tiny.latent.shape), comfy.samplers.sampler_object("euler")
+        return guider.sample(noise, tiny.latent, euler, torch.tensor([0.9, 0.0]), disable_pbar=True)
+
+    sample(adaptive(tiny, spy.on(tiny.model)))
+    assert [keywords["transformer_options"]["cond_or_uncond"] for _, keywords in spy.calls] == [[2], [0], [1]]
+    assert shared(adaptive_calls) == [None, 0, 0]
+    assert_same(sample(adaptive(tiny, dense_layers="0")), sample(tiny.model))
+
+
+@pytest.mark.parametrize("name", ["hunyuan", "flux"])
+def test_prompts_of_different_lengths_share_groups(name, adaptive_calls, reports):
+    size = SIZE if name == "hunyuan" else (50, 62)
+    tiny = build(name, size=size)
+    tiny.negative = build(name, size=size, text=33).negative
+    tiny.sample(adaptive(tiny), steps=1)
+    assert (shared(adaptive_calls), reports[0]["notices"]) == ([None, None, 0, 1], [])
+
+
+def test_prompts_that_cannot_share_are_reported(adaptive_calls, reports):
+    tiny = build("flux", size=(50, 62))
+    tiny.positive = build("flux", reference_latents=[tiny_models.randn("reference", 1, 16, 10, 12)]).positive
+    tiny.sample(adaptive(tiny), steps=1)
+    assert shared(adaptive_calls) == [None] * 4
+    assert "could not share the first prompt's groups" in reports[0]["notices"][0]
+
+
+def test_areas_of_one_size_each_share_their_own_groups(adaptive_calls, reports):
+    import node_helpers
+
+    tiny = build("sd15", size=(24, 56))
+    left, right = ({"area": (24, 28, 0, x), "strength": 1.0} for x in (0, 28))
+    tiny.positive, tiny.negative = (
+        node_helpers.conditioning_set_values(prompt, one) + node_helpers.conditioning_set_values(prompt, other)
+        for prompt, one, other in ((tiny.positive, left, right), (tiny.negative, right, left))
+    )
+    tiny.sample(adaptive(tiny, dense_layers="1-6"), steps=1)
+    assert (shared(adaptive_calls), reports[0]["notices"]) == ([None, None, 1, 0], [])
+
+
+def test_a_prompt_outside_its_time_range_does_not_lead(adaptive_calls, reports):
+    import node_helpers
+
+    tiny = build("wan_t2v", size=SIZE, num_layers=1)
+    tiny.positive = node_helpers.conditioning_set_values(tiny.negative, {"start_percent": 0.9}) + tiny.positive
+    tiny.sample(adaptive(tiny), steps=1)
+    assert (shared(adaptive_calls), reports[0]["notices"]) == ([None, 0], [])
+
+
+def test_skip_layer_guidance_follows_too(adaptive_calls, reports):
+    from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+
+    tiny = build("wan_t2v", size=SIZE)
+    tiny.cfg = 1.0
+    tiny.sample(adaptive(tiny, SkipLayerGuidanceDiT.execute(tiny.model, 3.0, 0.0, 1.0, double_layers="0").args[0]))
+    assert (shared(adaptive_calls), reports[0]["notices"]) == ([None, None, 1, None, None, 4], [])
+
+
+def test_a_small_picture_stays_batched():
+    tiny, spy = build("sd15"), Spy()
+    tiny.sample(adaptive(tiny, spy.on(tiny.model), min_tokens=8192))
+    assert {len(keywords["transformer_options"]["cond_or_uncond"]) for _, keywords in spy.calls} == {2}
+
+
+def test_a_picture_that_turns_out_small_is_batched_from_its_second_step():
+    tiny, spy = build("flux", size=(80, 80)), Spy()
+    tiny.sample(adaptive(tiny, spy.on(tiny.model), min_tokens=8192))
+    assert [len(keywords["transformer_options"]["cond_or_uncond"]) for _, keywords in spy.calls] == [1] * 4 + [2] * 2
+
+
+@pytest.mark.parametrize(("cfg", "want"), [(1.0, [0, 0]), (3.0, [1, 2, 2, 2])])
+def test_groups_are_kept_only_while_a_prompt_needs_them(cfg, want, monkeypatch):
+    from attention_backends.backends.adaptive.groups import Groups
+
+    alive, init, counts = weakref.WeakSet(), Groups.__init__, []
+    monkeypatch.setattr(Groups, "__init__", lambda self, numbers: init(self, numbers) or alive.add(self))
+    tiny = build("wan_t2v", size=SIZE)
+    tiny.cfg = cfg
+
+    def count(*_):
+        gc.collect()
+        counts.append(len(alive))
+
+    for block in tiny.model.model.diffusion_model.blocks:
+        block.register_forward_hook(count)
+    tiny.sample(adaptive(tiny), callback=count)
+    assert counts == [*want, 0] * 2
+
+
+def test_groups_that_are_parked_give_the_same_latent(monkeypatch):
+    tiny = build("wan_t2v", size=SIZE)
+    kept = tiny.sample(adaptive(tiny))
+    monkeypatch.setattr(guidance, "MAX_DEVICE_BYTES", 0)
+    assert torch.equal(tiny.sample(adaptive(tiny)), kept)
+
+
+def test_two_devices_give_the_latent_of_one(monkeypatch, reports):
+    tiny = build("wan_t2v", size=SIZE)
+    model = adaptive(tiny, max_error=0.3)
+    want = tiny.sample(model, steps=3)
+    with on_two_devices(model, monkeypatch):
+        assert torch.equal(tiny.sample(model, steps=3), want)
+    assert reports[1]["text"] == reports[0]["text"]
+
+
+def test_an_error_on_the_leading_device_leaves_no_other_waiting(monkeypatch):
+    def fail_the_positive(forward, x, timestep, context, clip, frames, options, **conds):
+        if options["cond_or_uncond"] == [0]:
+            raise torch.OutOfMemoryError
+        return forward(x, timestep, context, clip, frames, options, **conds)
+
+    tiny = build("wan_t2v", size=SIZE)
+    model = adaptive(tiny)
+    model.add_wrapper("diffusion_model", fail_the_positive)
+    with on_two_devices(model, monkeypatch), pytest.raises(torch.OutOfMemoryError):
+        tiny.sample(model)
