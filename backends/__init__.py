@@ -1,13 +1,18 @@
 """Attention for PyTorch tensors. Needs PyTorch alone, and raises where the nodes would fall back."""
 
+from .adaptive.adaptive_functions import adaptive_attention, group_queries
+from .caches import release_memory
 from .contract import BackendError
 from .dense.functions import attention, varlen_attention
 from .sliding_tile.library import choose_windows, sliding_tile_attention, video_attention
 
 __all__ = [
     "BackendError",
+    "adaptive_attention",
     "attention",
     "choose_windows",
+    "group_queries",
+    "release_memory",
     "sliding_tile_attention",
     "varlen_attention",
     "video_attention",

@@ -1,19 +1,26 @@
-"""Which executor takes an adaptive call."""
+"""Which executor takes an adaptive call. A kernel is used only after one small launch gave the right result."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ..contract import Call
 from ..dense.functions import backend_for
 from ..kernels.adaptive_constants import MAX_TOKENS
-from ..sparse.executor_choice import Executor
+from ..kernels.support import fits_hopper, trial_call
+from ..sparse.executor_choice import Executor, first_working, why_not_triton
 from ..torch_modes import own_dtypes_and_devices
 from .adaptive_call import AdaptiveCall, Outcome
-from .torch_attention import attend_in_torch
+from .groups import Groups
+from .torch_attention import attend_in_torch, group_in_torch
+from .triton_attention import attend_in_triton, group_in_triton, hopper_kernel, portable_kernel
 
 AdaptiveExecutor = Executor[AdaptiveCall, Outcome]
+
+TRIAL_TOLERANCE = 0.03  # the draw's own error is about a third of it
 
 
 def _attend(sparse: Callable[[AdaptiveCall], Outcome], adaptive: AdaptiveCall) -> Outcome:
@@ -26,6 +33,30 @@ def _attend(sparse: Callable[[AdaptiveCall], Outcome], adaptive: AdaptiveCall) -
 
 
 PLAIN: AdaptiveExecutor = Executor("plain PyTorch", partial(_attend, attend_in_torch))
+PORTABLE: AdaptiveExecutor = Executor(
+    "portable Triton", partial(_attend, partial(attend_in_triton, portable_kernel)), TRIAL_TOLERANCE
+)
+HOPPER: AdaptiveExecutor = Executor(
+    "Hopper", partial(_attend, partial(attend_in_triton, hopper_kernel)), TRIAL_TOLERANCE
+)
+
+
+def _trial(
+    is_masked: bool, device: torch.device, dtype: torch.dtype, dim: int, executor: AdaptiveExecutor
+) -> tuple[Tensor, Tensor]:
+    """Eight kinds of token, each nearly uniform. If every kernel is right, a sample gives the dense result."""
+    call = trial_call(torch.device("cpu"), torch.float32, 1020, dim)
+    q, k, v = (x[:, :, torch.arange(1020) % 8] + 0.02 * x for x in (call.q, call.k, call.v))
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, :, 2, 0], k[:, :, 800, 0] = 64, 64  # one late score that overflows a fixed peak
+    visible = torch.arange(1020)[None, None, None] != (5 if is_masked else -1)
+    want = (q @ k.mT * call.scale).masked_fill(~visible, -torch.inf).softmax(3) @ v
+    q, k, v = (x.to(device, dtype) for x in (q, k, v))
+    call = replace(call, q=q, k=k, v=v, mask=visible.to(device) if is_masked else None)
+    return executor.attend(AdaptiveCall(call, 0.6, exact=(range(7),))).output.cpu(), want
+
+
+_TRIALS = {is_masked: partial(_trial, is_masked) for is_masked in (False, True)}
 
 
 def declines(call: Call) -> str | None:
@@ -44,6 +75,25 @@ def declines(call: Call) -> str | None:
     return f"Adaptive attention needs {need}, and got {found}. Use dense attention for this call."
 
 
+def _is_on_gpu(q: Tensor) -> bool:
+    return q.is_cuda
+
+
 def choose(adaptive: AdaptiveCall) -> AdaptiveExecutor:
     """The fastest executor that works here."""
-    return PLAIN
+    call = adaptive.dense
+    if not _is_on_gpu(call.q) or adaptive.is_dense:
+        return PLAIN
+    if reason := why_not_triton(call):
+        return PLAIN.with_notes([reason])
+    candidates = [HOPPER, PORTABLE] if fits_hopper(call.q) else [PORTABLE]
+    return first_working(candidates, PLAIN, _TRIALS[call.mask is not None], call.q)
+
+
+def find_groups(adaptive: AdaptiveCall) -> Groups:
+    """Those that the chosen executor would make."""
+    q = adaptive.dense.q
+    if not q.numel() or not adaptive.ordinary_keys:
+        return Groups(q.new_zeros(*q.shape[:2], adaptive.ordinary_queries, dtype=torch.int16))
+    with own_dtypes_and_devices(q.device):
+        return group_in_torch(adaptive) if choose(adaptive).attend is PLAIN.attend else group_in_triton(adaptive)

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from ..caches import MIB, cached
-from ..kernels.adaptive_constants import GROUP
 from .adaptive_call import AdaptiveCall
 
-SLAB_FRAMES = 4
+SLAB_FRAMES = 4  # so boxes are about 4x4x8 in a video, and 8x16 in a picture
 
 
 def order_by_place(adaptive: AdaptiveCall, queries: Tensor) -> Tensor:
-    """The ranks of the ordinary `queries`, so that each run of `GROUP` is a compact box. Without a grid, as they come."""
+    """The ranks of the ordinary `queries`, so that each run of 128 is a box. Without a grid, as they come."""
     if adaptive.grid is None:
         return torch.arange(len(queries), dtype=torch.int32, device=queries.device)
     places = _places_on_walk(adaptive.grid, adaptive.before, adaptive.queries, queries.device)
@@ -26,7 +25,7 @@ def _places_on_walk(grid: tuple[int, int, int], before: int, tokens: int, device
     """
     frames, height, width = grid
     slabs = max(1, round(frames / SLAB_FRAMES))
-    strips = max(1, round(height / (GROUP * slabs / frames) ** 0.5))
+    strips = max(1, round(height / (4 if frames > 2 else 8)))
     t, h, w = (torch.arange(size, dtype=torch.int32, device=device) for size in grid)
     slab, strip = (t * slabs // frames)[:, None, None], (h * strips // height)[:, None]
     strip = slab * strips + torch.where(slab % 2 == 0, strip, strips - 1 - strip)

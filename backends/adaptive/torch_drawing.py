@@ -2,6 +2,7 @@
 
 This is priority sampling (Duffield, Lund and Thorup): a key's priority is its worth over its random number, the highest
 are drawn, and the next one is the level from which the chance is 1. Every list is equally long, as SDPA needs.
+Evenly spaced numbers are not independent, so a chance can be off by a few parts in the length of the list.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Random numbers for the PyTorch executor. They come from a formula, so no generator is touched and nothing is copied."""
+"""Random numbers for the PyTorch executor. They come from a formula, so no generator is touched."""
 
 import torch
 from torch import Tensor

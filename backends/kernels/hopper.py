@@ -22,6 +22,8 @@ from .softmax import HEADROOM, LARGEST_SUM, LOWEST_PEAK
 
 BLOCK = gl.constexpr(128)  # queries of an item, and keys of a block
 HALF = gl.constexpr(64)  # queries of a warp group
+UPPER, LOWER = gl.constexpr(0), gl.constexpr(1)  # those halves
+NO, YES = gl.constexpr(False), gl.constexpr(True)  # a warp group's arguments must be marked as constants
 STAGES = gl.constexpr(3)
 PEAK_SLACK = gl.constexpr(6.0)  # a moving peak may lag by this many powers of two, so most blocks rescale nothing
 # A decay below 2^-126 becomes zero. The sums that a fixed peak leaves must be so small that this loses nothing.
@@ -115,20 +117,23 @@ def absorb_block(
 
 @gluon.jit
 def attend_half(
-    tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, lists: gl.tuple,
-    first: gl.tensor, scale: gl.tensor, GROUP: gl.constexpr, FIXED_PEAK: gl.constexpr,
+    tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, walk: gl.tuple,
+    first: gl.tensor, scale: gl.tensor, GROUP: gl.constexpr, FIXED_PEAK: gl.constexpr, ALL_BIASED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`first` is the ring's turn. With a fixed peak, `sizes` is left holding how large each row's sums grew."""
-    q, q_token, out, out_token, positions = tensors
+    """`first` is the ring's turn. With a fixed peak, `sizes` is left holding how large each row's sums grew.
+
+    The leading blocks keep that peak, and have no bias unless `ALL_BIASED`. The rest have one, and may move the peak.
+    """
+    q, q_token, out, out_token, q_rows, out_rows = tensors
     k_ring, v_ring, _bias_ring, _k_full, v_full, k_free, v_free = ring
-    _starts, _bits, _whole, unbiased, blocks = lists
+    leading, blocks = walk
     DIM: gl.constexpr = k_ring.shape[2]
     ACC: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, DIM, 16])
-    positions += GROUP * HALF + gl.arange(0, HALF, gl.SliceLayout(1, ROWS))
+    row = GROUP * HALF + gl.arange(0, HALF, gl.SliceLayout(1, ROWS))
     cols = gl.arange(0, DIM, gl.SliceLayout(0, ROWS))[None, :]
     buffer = staging.index(GROUP)
 
-    token = gl.load(positions).to(gl.int64)[:, None]
+    token = gl.load(q_rows + row).to(gl.int64)[:, None]
     buffer.store(gl.load(q + token * q_token * 8 + cols, token >= 0, 0.0))
     fence_async_shared()
 
@@ -141,14 +146,14 @@ def attend_half(
     state = (gl.zeros([HALF, DIM], gl.float32, ACC), paired(powers, v_ring.dtype), peak, gl.sum(powers, 1))
     wait_until_full(v_full, first)
 
-    for i in range(1, unbiased):
-        state = absorb_block(state, buffer, ring, first + i, scale, False, FIXED_PEAK)
+    for i in range(1, leading):
+        state = absorb_block(state, buffer, ring, first + i, scale, ALL_BIASED, FIXED_PEAK)
     fixed_size = state[3] * DECAY_MARGIN
-    for i in range(gl.maximum(unbiased, 1), blocks):
+    for i in range(gl.maximum(leading, 1), blocks):
         state = absorb_block(state, buffer, ring, first + i, scale, True, False)
 
     acc, pairs, peak, total = state
-    token = gl.load(positions, volatile=True).to(gl.int64)[:, None]  # read again, to hold no registers in the loops
+    token = gl.load(out_rows + row, volatile=True).to(gl.int64)[:, None]  # read late, to hold no registers in the loops
     last = (first + blocks - 1) % STAGES
     acc = warpgroup_mma(as_operand(pairs, acc, v_ring.dtype), v_ring.index(last), acc)
     if FIXED_PEAK:
@@ -157,6 +162,12 @@ def attend_half(
         sizes.slice(GROUP * HALF, HALF).store(size)
     buffer.store(scale_rows(acc, 1.0 / gl.where(total == 0, 1.0, total)).to(v_ring.dtype))
     gl.store(out + token * out_token * 8 + cols, buffer.load(ROWS), token >= 0)
+
+
+@gluon.jit
+def overflowed_rows(sizes: gl.tensor) -> gl.tensor:
+    in_range = sizes.load(gl.BlockedLayout([4], [32], [4], [0])) < LARGEST_SUM
+    return gl.min(in_range.to(gl.int32), 0) == 0
 
 
 @gluon.jit
@@ -188,7 +199,7 @@ def attend_blocks(
         item = table + index * (ITEM_HEADER + BLOCK)
         lists = read_item(table, item, limits)
         head_q, head_out = q + head * q_head * 8, out + head * out_head * 8
-        tensors = (head_q, q_token, head_out, out_token, item + ITEM_HEADER)
+        tensors = (head_q, q_token, head_out, out_token, item + ITEM_HEADER, item + ITEM_HEADER)
         packed = (packed_k, packed_v, packed_bias, slot * rows)
         staging = gl.allocate_shared_memory(packed_k.dtype, [2, HALF, DIM], packed_k.layout)
         sizes = gl.allocate_shared_memory(gl.float32, [BLOCK], FLAT)
@@ -201,18 +212,17 @@ def attend_blocks(
         first = gl.to_tensor(0)
         while first >= 0:
             # Biased blocks may move the peak. So after an overflow, the same code walks again with all blocks biased.
-            walk = (lists[0], lists[1], lists[2], gl.where(first == 0, lists[3], 0), lists[4])
+            walk = (gl.where(first == 0, lists[3], 0), lists[4])
             gl.warp_specialize(
                 [
-                    (attend_half, (tensors, staging, sizes, ring, walk, first, scale, gl.constexpr(0), FIXED_PEAK)),
-                    (attend_half, (tensors, staging, sizes, ring, walk, first, scale, gl.constexpr(1), FIXED_PEAK)),
-                    (stream_blocks, (packed, ring, walk, first, scale)),
+                    (attend_half, (tensors, staging, sizes, ring, walk, first, scale, UPPER, FIXED_PEAK, NO)),
+                    (attend_half, (tensors, staging, sizes, ring, walk, first, scale, LOWER, FIXED_PEAK, NO)),
+                    (stream_blocks, (packed, ring, (lists[0], lists[1], lists[2], walk[0], walk[1]), first, scale)),
                 ],
                 [4, 1],
                 [232, 40],  # registers for each thread
             )
             again = gl.to_tensor(False)
             if FIXED_PEAK:
-                in_range = sizes.load(gl.BlockedLayout([4], [32], [4], [0])) < LARGEST_SUM
-                again = (gl.min(in_range.to(gl.int32), 0) == 0) & (first == 0)
+                again = overflowed_rows(sizes) & (first == 0)
             first = gl.where(again, lists[4], -1)

@@ -32,6 +32,14 @@ class Architecture:
     int8_launches: tuple[Launch, Launch, Launch] | None = None  # None: 8-bit scores are no faster here
     matrix_units: bool = True  # whether Triton emits matrix instructions
     dense_launches: tuple[Launch, Launch, Launch] | None = None  # None: as `launches`
+    list_launches: tuple[Launch, Launch, Launch] | None = None  # for lists of single keys; None: as `launches`
+    draw_launches: tuple[Launch, Launch, Launch] | None = None  # None: the smaller settings
+
+    def list_launches_for(self, dim: int) -> tuple[Launch, ...]:
+        return _with_smaller(self.list_launches or self.launches, dim)
+
+    def draw_launches_for(self, dim: int) -> tuple[Launch, ...]:
+        return _with_smaller(self.draw_launches, dim) if self.draw_launches else SMALLER
 
     def launches_for(self, dim: int, qk_8bit: bool = False) -> tuple[Launch, ...]:
         return _with_smaller((qk_8bit and self.int8_launches) or self.launches, dim)
@@ -58,6 +66,8 @@ _AMPERE_DENSE = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 3), Launch(64, 32, 4,
 _CONSUMER = (Launch(128, 64, 4, 3), Launch(128, 32, 4, 2), Launch(64, 32, 4, 2))
 _HOPPER = (Launch(128, 128, 4, 3, True, True), Launch(128, 64, 4, 2, True, True), Launch(128, 64, 8, 2, True, True))
 _HOPPER_DENSE = (Launch(128, 64, 4, 3), Launch(128, 128, 8, 3), Launch(128, 64, 8, 2))
+_HOPPER_LISTS = (Launch(128, 64, 4, 3, fixed_peak=True), Launch(128, 64, 4, 3, fixed_peak=True), Launch(128, 64, 8, 2))
+_HOPPER_DRAW = (Launch(128, 64, 8, 3), Launch(128, 32, 8, 3), Launch(64, 32, 4, 2))
 _BLACKWELL = (Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(128, 32, 8, 2))
 _CDNA = (Launch(128, 64, 4, 1), Launch(128, 64, 4, 1), Launch(64, 32, 4, 1))
 _RDNA = (Launch(128, 32, 8, 1), Launch(128, 32, 8, 1), Launch(64, 32, 8, 1))
@@ -67,7 +77,16 @@ ARCHITECTURES = (
     Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
     Architecture("sm_80", ("sm_80",), 163 * KIB, _AMPERE, _AMPERE, dense_launches=_AMPERE_DENSE),
     Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER, dense_launches=_AMPERE_DENSE),
-    Architecture("sm_90", ("sm_90",), 227 * KIB, _HOPPER, _HOPPER, dense_launches=_HOPPER_DENSE),
+    Architecture(
+        "sm_90",
+        ("sm_90",),
+        227 * KIB,
+        _HOPPER,
+        _HOPPER,
+        dense_launches=_HOPPER_DENSE,
+        list_launches=_HOPPER_LISTS,
+        draw_launches=_HOPPER_DRAW,
+    ),
     Architecture("sm_100", ("sm_100",), 227 * KIB, _BLACKWELL),
     Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER, dense_launches=_AMPERE_DENSE),
     Architecture("CDNA 2", ("gfx90a",), 64 * KIB, _CDNA),

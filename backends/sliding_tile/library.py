@@ -1,6 +1,5 @@
 """Sliding-tile attention for callers outside ComfyUI."""
 
-import operator
 import re
 import reprlib
 from collections.abc import Sequence
@@ -11,10 +10,11 @@ from torch import Tensor
 from ..checks import make_call
 from ..chunks import by_batch
 from ..contract import BackendError, Call
+from ..sparse.arguments import check_density, checked_grid, whole_number
 from ..torch_modes import own_dtypes_and_devices
 from . import executors
 from .geometry import PUBLISHED_TILE, Thw, TokenSequence, tiling_of
-from .selection import check_density, select_windows
+from .selection import select_windows
 from .tile_call import TileCall
 from .tile_fit import fit_tile
 from .windows import parse_tile, parse_windows
@@ -25,20 +25,11 @@ MAX_SHAPE_CHARACTERS = 100
 Windows = str | Sequence[int] | Sequence[Sequence[int]]
 
 
-def _whole_number(name: str, value: int, least: int) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, and is {reprlib.repr(value)}.")
-    return operator.index(value)
-
-
 def _token_sequence(call: Call, grid: Sequence[int], before: int, after: int) -> TokenSequence:
     if reason := executors.declines(call):
         raise BackendError(reason)
-    if isinstance(grid, str) or not hasattr(grid, "__len__") or len(grid) != 3:
-        found = reprlib.repr(grid)
-        raise ValueError(f"grid must be three token counts (T, H, W), such as (21, 30, 52), and is {found}.")
-    t, h, w = (_whole_number("Each size of grid", size, 1) for size in grid)
-    sequence = TokenSequence((t, h, w), _whole_number("before", before, 0), _whole_number("after", after, 0))
+    t, h, w = checked_grid(grid)
+    sequence = TokenSequence((t, h, w), whole_number("before", before, 0), whole_number("after", after, 0))
     if sequence.tokens != call.q.shape[2]:
         raise ValueError(
             f"A {t}x{h}x{w} grid with {before} tokens before it and {after} after it makes {sequence.tokens} tokens, "
@@ -156,7 +147,7 @@ def sliding_tile_attention(
     t, h, w = _whole_tile_grid(dit_seq_shape)
     tokens = call.q.shape[2]
     sequence = _token_sequence(call, (t, h, w), 0, max(0, tokens - t * h * w) if has_text else 0)
-    if has_text and _whole_number("text_length", text_length, 0) < sequence.after:
+    if has_text and whole_number("text_length", text_length, 0) < sequence.after:
         keys = torch.arange(tokens, device=q_all.device) < sequence.video_tokens + text_length
         call = make_call(q_all, k_all, v_all, mask=keys[None, None, None])
     spec = parse_windows(window_size)

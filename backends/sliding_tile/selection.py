@@ -3,24 +3,17 @@
 import heapq
 import itertools
 import math
-import reprlib
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..caches import MIB, cached
 from ..contract import Call
+from ..sparse.arguments import check_density
 from .geometry import Thw, Tiling
 from .window_errors import window_errors
 
 MAX_SIZES_PER_AXIS = 7  # so at most 343 candidate windows, on any grid
-
-
-def check_density(density: float) -> float:
-    if isinstance(density, str) or not 0 < density <= 1:
-        found = reprlib.repr(density)
-        raise ValueError(f"density: {found} is not a share. Type a number above 0 and up to 1, such as 0.25.")
-    return density
 
 
 def select_windows(call: Call, tiling: Tiling, density: float, summarize: bool, seed: int = 0) -> tuple[Thw, ...]:

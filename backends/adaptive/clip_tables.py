@@ -1,0 +1,73 @@
+"""One clip of a call as the planning kernels see it: its tensors, its sizes and its index tables."""
+
+from functools import cache
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.adaptive_constants import GROUP, SEGMENTS
+from ..kernels.launch import COMPILE_OPTIONS, LOG2_E, head_constants, unit_strides
+from .adaptive_call import AdaptiveCall
+from .torch_sampling import seed_offset
+
+
+@cache
+def _parameters(kernel: Any) -> tuple[str, ...]:
+    return tuple(signature(kernel.fn).parameters)
+
+
+class Clip:
+    """The kernels name their arguments alike, and each takes those that it names from `arguments`."""
+
+    def __init__(
+        self, adaptive: AdaptiveCall, number: int, ranked: tuple[Tensor, Tensor], biases: Tensor | None
+    ) -> None:
+        from ..kernels.head_statistics import summarise_heads
+        from ..kernels.key_worth import index_tokens
+
+        call = adaptive.dense
+        self.adaptive, self.device, self.heads = adaptive, call.q.device, call.q.shape[1]
+        self.groups, self.query_count = adaptive.group_count, adaptive.ordinary_queries
+        self.long_items = 1 + -(-(adaptive.queries - self.query_count) // GROUP)
+        segment_blocks = -(-adaptive.keys // (SEGMENTS * GROUP))
+        self.slots = SEGMENTS * segment_blocks * GROUP
+        self.arguments: dict[str, Any] = head_constants(call.q.shape[3])
+        self.width: int = self.arguments["WIDTH"]
+        self.step = min(128, 16384 // self.width)  # rows that a kernel takes at a time
+        for name, x in (("q", call.q), ("k", call.k), ("v", call.v)):
+            self.add_rows(name, x[number])
+        summaries = self.new(self.heads, 3, 2 * self.width)
+        self.add(
+            queries=ranked[0], ranked_keys=ranked[1], summaries=summaries,
+            key_bias=summaries if biases is None else biases[number],
+            masked_keys=0 if biases is None else adaptive.keys,
+            all_queries=adaptive.queries, query_count=self.query_count, all_keys=adaptive.keys,
+            key_count=adaptive.ordinary_keys, groups=self.groups, long_items=self.long_items,
+            segment_blocks=segment_blocks, segment_slots=segment_blocks * GROUP, heads_per_kv=call.heads_per_kv,
+            is_square=int(adaptive.is_square), own_shift=adaptive.own_shifts[-1], own_blocks=len(adaptive.own_shifts),
+            seed=seed_offset(adaptive.seed), scale=call.scale * LOG2_E, STEP=self.step,
+            keys=self.new(self.slots, dtype=torch.int32), slot_keys=self.new(self.slots, dtype=torch.int32),
+            long_rows=self.new(self.long_items + 1, GROUP, dtype=torch.int32),
+        )  # fmt: skip
+        self.launch(index_tokens, (max(self.slots // GROUP, self.long_items + 1),))
+        self.launch(summarise_heads, (self.heads, 3), warps=8)
+
+    def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def add(self, **arguments: Any) -> None:
+        self.arguments.update(arguments)
+
+    def add_rows(self, name: str, x: Tensor) -> None:
+        """A tensor of (heads, tokens, dim), with its strides."""
+        self.arguments.update(zip((name, f"{name}_head", f"{name}_token"), (x, *unit_strides(x)), strict=True))
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], warps: int = 4, stages: int = 1, options: Any = None, **given: Any
+    ) -> None:
+        """`given` holds arguments for this launch alone, so that scratch tensors are freed with their caller."""
+        known = self.arguments | given
+        values = [known[name] for name in _parameters(kernel)]
+        kernel[grid](*values, num_warps=warps, num_stages=stages, **COMPILE_OPTIONS, **options or {})

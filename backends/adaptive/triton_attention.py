@@ -1,0 +1,104 @@
+"""Group, draw, attend and correct on a GPU. The portable and the Hopper kernel differ only at launch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..kernels.adaptive_constants import CHECK_ROWS, GROUP
+from ..kernels.block_launch import FIXED_PEAK_DTYPES
+from ..kernels.launch import kernel_ready, on_device, run_first_that_fits
+from ..kernels.launch_settings import Launch, architecture_of
+from ..masks import key_bias
+from .adaptive_call import AdaptiveCall, Outcome
+from .clip_tables import Clip
+from .grid_order import order_by_place
+from .groups import Groups, order_of
+from .triton_drawing import draw_lists, weigh_keys
+from .triton_grouping import group_clip
+
+# Attends for so many heads, whose lists are in the clip.
+ListKernel = Callable[[Clip, int], None]
+
+
+def portable_with(clip: Clip, slots: int, launch: Launch) -> None:
+    from ..kernels.portable_lists import attend_lists
+
+    call, programs = clip.adaptive.dense, slots * (clip.long_items + clip.groups) * (GROUP // launch.block_m)
+    clip.launch(
+        attend_lists, (programs,), launch.warps, launch.stages, BLOCK_M=launch.block_m, BLOCK_N=launch.block_n,
+        key_bias=None if call.mask is None else clip.arguments["key_bias"],
+        FIXED_PEAK=launch.fixed_peak and call.q.dtype in FIXED_PEAK_DTYPES,
+    )  # fmt: skip
+
+
+def portable_kernel(clip: Clip, slots: int) -> None:
+    call = clip.adaptive.dense
+    launches = architecture_of(clip.device).list_launches_for(call.q.shape[3])
+    variant = ("lists", clip.device, clip.width, call.mask is None)
+    run_first_that_fits(variant, launches, partial(portable_with, clip, slots))
+
+
+def hopper_kernel(clip: Clip, slots: int) -> None:
+    from ..kernels.hopper_lists import attend_lists
+
+    fixed_peak = clip.adaptive.dense.q.dtype in FIXED_PEAK_DTYPES
+    clip.launch(
+        attend_lists, (slots * (clip.long_items + clip.groups),), options={"maxnreg": 168}, FIXED_PEAK=fixed_peak
+    )
+
+
+def _grouped_clips(adaptive: AdaptiveCall) -> tuple[Groups, Iterator[tuple[Clip, Tensor]]]:
+    """Each clip with its order. Groups that were not given are filled in as the clips are taken."""
+    adaptive = replace(adaptive, dense=kernel_ready(adaptive.dense))
+    q, count = adaptive.dense.q, adaptive.ordinary_queries
+    groups = adaptive.groups or Groups(q.new_empty(*q.shape[:2], count, dtype=torch.int16))
+
+    def clips() -> Iterator[tuple[Clip, Tensor]]:
+        ranked, biases = adaptive.ranked_tokens(), key_bias(adaptive.dense)
+        for number in range(len(q)):
+            clip = Clip(adaptive, number, ranked, biases)
+            if adaptive.groups is None:
+                yield clip, group_clip(clip, order_by_place(adaptive, ranked[0][:count]), groups.numbers[number])
+            else:
+                yield clip, order_of(groups.of_clip(number, q.device)).int()
+
+    return groups, clips()
+
+
+def group_in_triton(adaptive: AdaptiveCall) -> Groups:
+    with on_device(adaptive.dense.q.device):
+        groups, clips = _grouped_clips(adaptive)
+        for _ in clips:
+            pass
+    return groups
+
+
+def _attend_clip(clip: Clip, order: Tensor, kernel: ListKernel, out: Tensor, errors: Tensor) -> Tensor:
+    """Returns the pairs that its groups computed."""
+    from ..kernels.correct_output import apply_corrections, fit_corrections
+
+    weigh_keys(clip, order)
+    clip.add_rows("out", out)
+    clip.add(
+        checks=clip.new(clip.heads, CHECK_ROWS, out.shape[2], dtype=out.dtype), shares=clip.new(clip.heads, 2),
+        every_key=clip.arguments["keys"], every_block=-(-clip.adaptive.keys // GROUP),
+    )  # fmt: skip
+    for heads in draw_lists(clip):
+        kernel(clip, len(heads))
+    clip.launch(fit_corrections, (clip.heads,), warps=8, errors=errors)
+    clip.launch(apply_corrections, (clip.groups, clip.heads), warps=8)
+    pairs = clip.arguments["pairs"].sum()
+    clip.arguments.clear()  # before the next clip makes its own
+    return pairs
+
+
+def attend_in_triton(kernel: ListKernel, adaptive: AdaptiveCall) -> Outcome:
+    out = adaptive.dense.new_output()
+    errors = out.new_empty(out.shape[:2], dtype=torch.float32)
+    with on_device(out.device):
+        groups, clips = _grouped_clips(adaptive)
+        pairs = [_attend_clip(clip, order, kernel, out[i], errors[i]) for i, (clip, order) in enumerate(clips)]
+    return Outcome(out, groups, adaptive.density_of(torch.stack(pairs) / out.shape[1]), errors)

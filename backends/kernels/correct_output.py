@@ -1,0 +1,78 @@
+"""The last step of adaptive attention. A head's exact rows decide how far its sample is trusted.
+
+First comes a share of what the sample is known to miss (`draw_keys`). Then, where attention is so flat that the sample
+is mostly noise, the output is shrunk toward the mean value.
+"""
+
+import triton
+import triton.language as tl
+
+from . import adaptive_constants
+from .key_worth import checked_ranks
+from .token_rows import GROUP, for_any_size, head_rows, is_real, load_rows, row_pointers
+
+SHRINK_TOLERANCE = tl.constexpr(adaptive_constants.SHRINK_TOLERANCE)
+ROWS = tl.constexpr(32)  # at a time
+
+
+@triton.jit
+def share(overlap: tl.tensor, square: tl.tensor, start: tl.constexpr) -> tl.tensor:
+    """From 0 to 1. NaN stays: a NaN in a key that was not drawn must show, as it would in dense attention."""
+    x = start + overlap / (square + 1e-30)
+    return tl.where(x < 0, 0.0, tl.where(x > 1, 1.0, x))
+
+
+@for_any_size
+def fit_corrections(
+    out: tl.tensor, checks: tl.tensor, queries: tl.tensor, places: tl.tensor,
+    missed_values: tl.tensor, missed_weights: tl.tensor, shares: tl.tensor, errors: tl.tensor,
+    out_head: int, out_token: int, query_count: int, seed: int,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr,
+) -> None:  # fmt: skip
+    """One head's two shares by least squares, and the error that is left."""
+    head, cols = tl.program_id(0), tl.arange(0, WIDTH)
+    rows, check_rows = head_rows(out, head, out_head, out_token, STRIDE_UNIT), (checks + head * GROUP * DIM, DIM, 1)
+    mean = tl.load(checks + head * GROUP * DIM + cols, cols < DIM, 0.0).to(tl.float32)[None, :]
+    correction, trust, error = 0.0, 1.0, 0.0
+    for stage in range(3):
+        overlap, square = 0.0, 0.0
+        for first in range(0, GROUP, ROWS):
+            row = first + tl.arange(0, ROWS)
+            rank = checked_ranks(row, query_count, seed)
+            group = head * tl.cdiv(query_count, GROUP) + tl.load(places + head * query_count + rank) // GROUP
+            sampled = load_rows(rows, tl.load(queries + rank), cols, DIM).to(tl.float32)
+            missed = tl.load(missed_values + group[:, None] * WIDTH + cols[None, :])
+            missed -= tl.load(missed_weights + group)[:, None] * sampled
+            exact = load_rows(check_rows, row, cols, DIM).to(tl.float32)
+            deviation = sampled + correction * missed - mean
+            wrong = exact - mean - trust * deviation
+            offered = tl.where(stage == 0, missed, tl.where(stage == 1, deviation, exact))
+            overlap += tl.sum(tl.where(row > 0, tl.sum(wrong * tl.where(stage < 2, offered, wrong), 1), 0.0), 0)
+            square += tl.sum(tl.where(row > 0, tl.sum(offered * offered, 1), 0.0), 0)
+        correction = tl.where(stage == 0, share(overlap, square, 0.0), correction)
+        trust = tl.where(stage == 1, share(overlap, square, 1.0 + SHRINK_TOLERANCE), trust)
+        error = overlap / (square + 1e-30)
+    tl.store(shares + 2 * head, correction)
+    tl.store(shares + 2 * head + 1, trust)
+    tl.store(errors + head, tl.sqrt(error))
+
+
+@for_any_size
+def apply_corrections(
+    out: tl.tensor, checks: tl.tensor, members: tl.tensor, missed_values: tl.tensor, missed_weights: tl.tensor,
+    shares: tl.tensor, out_head: int, out_token: int,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr,
+) -> None:  # fmt: skip
+    """To one group's rows, in place."""
+    head, cols = tl.program_id(1), tl.arange(0, WIDTH)
+    group = head * tl.num_programs(0) + tl.program_id(0)
+    correction, trust = tl.load(shares + 2 * head), tl.load(shares + 2 * head + 1)
+    mean = tl.load(checks + head * GROUP * DIM + cols, cols < DIM, 0.0).to(tl.float32)
+    factor = trust * (1.0 - correction * tl.load(missed_weights + group))
+    shift = trust * correction * tl.load(missed_values + group * WIDTH + cols) + (1.0 - trust) * mean
+    rows, token = (
+        head_rows(out, head, out_head, out_token, STRIDE_UNIT),
+        tl.load(members + group * GROUP + tl.arange(0, GROUP)),
+    )
+    corrected = load_rows(rows, token, cols, DIM).to(tl.float32) * factor + shift[None, :]
+    tl.store(row_pointers(rows, token, cols), corrected, is_real(token, cols, DIM))

@@ -1,0 +1,100 @@
+"""Attention over lists of single keys, read in place, in plain Triton for any NVIDIA or AMD card.
+
+`key_lists` describes its input. The inner loop is that of `portable`.
+"""
+
+import triton
+import triton.language as tl
+
+from .block_table import locate_item
+from .key_lists import KEY_BITS, KEY_MASK, LIST_BLOCK, SURPRISE_STEP, read_list_item
+from .portable import score_block
+from .softmax import HEADROOM, LOG2_E, absorb_block, finish_softmax, overflowed, start_softmax
+from .token_rows import for_any_size, head_rows, is_real, load_rows, row_pointers
+
+
+@triton.jit
+def load_entries(
+    rows: tl.tuple, entry: tl.tensor, key_bias: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Without a mask, padding reads the first key, with no weight. With one, that key may be hidden and hold NaN."""
+    cols = tl.arange(0, WIDTH)
+    wanted = (cols < DIM)[None, :]
+    if key_bias is not None:
+        wanted = is_real(entry, cols, DIM)
+    return tl.load(row_pointers(rows, entry & KEY_MASK, cols), wanted, 0.0)
+
+
+@triton.jit
+def score_entries(
+    queries: tl.tensor, k_rows: tl.tuple, key_bias: tl.tensor, entry: tl.tensor, scale: tl.tensor, DIM: tl.constexpr
+) -> tl.tuple:
+    bias = tl.where(entry < 0, float("-inf"), (entry >> KEY_BITS).to(tl.float32) * SURPRISE_STEP)
+    if key_bias is not None:
+        bias += tl.load(key_bias + (entry & KEY_MASK)) * LOG2_E
+    keys = load_entries(k_rows, entry, key_bias, DIM, queries.shape[1])
+    return score_block(queries, tl.full([queries.shape[0]], scale, tl.float32), keys, None, 0, bias, scale)
+
+
+@triton.jit
+def attend_list(
+    rows: tl.tuple, key_bias: tl.tensor, item: tl.tuple, scale: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    FIXED_PEAK: tl.constexpr, AGAIN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Returns whether it overflowed. `AGAIN` is the rare second walk of the list, built to be small."""
+    q_rows, k_rows, v_rows, out_rows = rows
+    sources, targets, entries, blocks = item
+    cols, lane = tl.arange(0, WIDTH), tl.arange(0, BLOCK_N)
+    queries = load_rows(q_rows, tl.load(sources + tl.arange(0, BLOCK_M)), cols, DIM)
+    acc, peak, total = start_softmax(BLOCK_M, WIDTH)
+    if FIXED_PEAK:
+        first_scores, first_factor = score_entries(queries, k_rows, key_bias, tl.load(entries + lane), scale, DIM)
+        peak = tl.maximum(peak, tl.max(first_scores, 1) * first_factor)
+        if queries.dtype == tl.bfloat16:
+            peak += HEADROOM
+    for first in tl.range(0, blocks * LIST_BLOCK, BLOCK_N, num_stages=1 if AGAIN else None):
+        entry = tl.load(entries + tl.multiple_of(first, BLOCK_N) + lane)
+        scores, factor = score_entries(queries, k_rows, key_bias, entry, scale, DIM)
+        values = load_entries(v_rows, entry, key_bias, DIM, WIDTH)
+        acc, peak, total = absorb_block(acc, peak, total, scores, factor, values, FIXED_PEAK)
+    token = tl.load(targets + tl.arange(0, BLOCK_M), volatile=True)
+    failed = overflowed(acc, total) if FIXED_PEAK else False
+    tl.store(row_pointers(out_rows, token, cols), finish_softmax(acc, total), is_real(token, cols, DIM))
+    return failed
+
+
+@for_any_size
+def attend_lists(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, checks: tl.tensor, key_bias: tl.tensor,
+    long_rows: tl.tensor, every_key: tl.tensor, members: tl.tensor, lists: tl.tensor, list_blocks: tl.tensor,
+    q_head: int, q_token: int, k_head: int, k_token: int, v_head: int, v_token: int, out_head: int, out_token: int,
+    heads_per_kv: int, first_head: int, slots: int, long_items: int, groups: int, every_block: int, list_room: int,
+    scale: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    FIXED_PEAK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`BLOCK_M` queries of one item."""
+    PARTS: tl.constexpr = LIST_BLOCK // BLOCK_M
+    slot, index = locate_item(tl.program_id(0) // PARTS, slots, long_items, groups)
+    head, part = first_head + slot, tl.program_id(0) % PARTS * BLOCK_M
+    sources, targets, entries, blocks = read_list_item(
+        index, slot, head, long_items, groups, (long_rows, every_key, every_block),
+        (members, lists, list_blocks, list_room),
+    )  # fmt: skip
+    item = sources + part, targets + part, entries, blocks
+    is_check = index == 0
+    rows = (
+        head_rows(q, head, q_head, q_token, STRIDE_UNIT),
+        head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT),
+        head_rows(v, head // heads_per_kv, v_head, v_token, STRIDE_UNIT),
+        head_rows(
+            checks if is_check else out, head, tl.where(is_check, LIST_BLOCK * DIM // STRIDE_UNIT, out_head),
+            tl.where(is_check, DIM // STRIDE_UNIT, out_token), STRIDE_UNIT,
+        ),
+    )  # fmt: skip
+    failed = attend_list(rows, key_bias, item, scale, DIM, WIDTH, BLOCK_M, BLOCK_N, FIXED_PEAK, False)
+    if FIXED_PEAK:  # noqa: SIM102, settled when compiling
+        if failed:
+            tl.debug_barrier()
+            attend_list(rows, key_bias, item, scale, DIM, WIDTH, BLOCK_M, BLOCK_N, False, True)

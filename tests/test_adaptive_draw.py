@@ -1,0 +1,80 @@
+"""The draw is fair, and the method as accurate as the docs say."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+import reference
+from adaptive_cases import HALVES, NAMES, ON_GPU, clustered, executor, skip_if_interpreted, with_lists
+from attention_backends.backends.adaptive import triton_drawing
+from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
+from attention_backends.backends.contract import Call
+from planted_heads import GRID, planted_heads
+
+drawers = pytest.mark.parametrize("name", NAMES[:2])  # the Hopper executor draws with the portable one's kernels
+
+
+def stands_for(lists, parts):
+    """A drawn key stands for one over its chance. Each part of the sequence should come to its own size: 1."""
+    return torch.stack([part.mean() for part in lists.bias.exp().tensor_split(parts, 1)])
+
+
+@drawers
+def test_keys_come_up_as_often_as_their_chances_say(device, name):
+    skip_if_interpreted(name)
+    call, seeds = clustered(device, 1024), 200
+    groups = executor(name).attend(AdaptiveCall(call, 0.4)).groups
+    bias = torch.stack([with_lists(name, call, groups=groups, seed=seed)[1][0].bias for seed in range(seeds)])
+    drawn = (bias > -math.inf).sum(0)
+    chance = (-bias).exp().nan_to_num(posinf=0).sum(0) / drawn.clamp(min=1)
+    unsure = (chance > 0.05) & (chance < 0.95)
+    deviations = ((drawn - seeds * chance) / (seeds * chance * (1 - chance)).sqrt())[unsure]
+    assert unsure.sum() > 2000
+    # One number moves all keys' luck, so their deviations do not average out as independent ones would.
+    assert deviations.abs().max() < 5.5 and deviations.square().mean() < 2.5 and abs(deviations.mean()) < 0.15
+
+
+@drawers
+@pytest.mark.parametrize("is_full", [False, True])
+def test_every_part_of_the_sequence_is_represented_also_in_a_full_list(device, name, is_full, monkeypatch):
+    if is_full:
+        monkeypatch.setattr(triton_drawing, "segment_capacity", lambda adaptive: 25)
+    call = clustered(device, 1500)
+    outcome, (lists,) = with_lists(name, replace(call, q=call.q * 0.1), 0.5)
+    assert (stands_for(lists, 6) - 1).abs().max() < 0.12
+    if is_full and name != "PLAIN":  # whose lists are always just full
+        assert (lists.bias > -math.inf).sum(1).max() <= 128 + 16 * 25
+    else:
+        assert outcome.density.item() == pytest.approx(0.5, rel=0.05)
+
+
+@cache
+def planted():
+    return planted_heads()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "kind", ["near in 3-D", "same frame", "same place", "itself", "smooth content", "flat", "sharp noise"]
+)
+def test_planted_heads(device, name, kind):
+    skip_if_interpreted(name)
+    q, k, v = (x[None, None].to(device, HALVES[-1] if ON_GPU else torch.float32) for x in planted()[kind])
+    outcome = executor(name).attend(AdaptiveCall(Call(q, k, v, 128**-0.5), 0.1, GRID))
+    error = reference.relative_error(outcome.output[:, :, ::37], reference.attention(q[:, :, ::37], k, v))
+    assert error > 0.3 if kind == "sharp noise" else error < 0.05
+    assert outcome.error.item() == pytest.approx(error, rel=0.4, abs=0.02)
+    assert outcome.density.item() == pytest.approx(0.1, rel=0.1)
+
+
+@drawers
+def test_prompts_of_different_length_share_their_groups_and_random_numbers(device, name):
+    skip_if_interpreted(name)
+    call = clustered(device, 3040)
+    short = Call(call.q[:, :, 25:], call.k[:, :, 25:], call.v[:, :, 25:], call.scale)
+    outcome, (first,) = with_lists(name, call, 0.2, exact=(range(40),))
+    _, (second,) = with_lists(name, short, 0.2, exact=(range(15),), groups=outcome.groups)
+    assert ((first.bias[:, 40:] > -math.inf) != (second.bias[:, 15:] > -math.inf)).float().mean() < 1e-4

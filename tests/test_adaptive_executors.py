@@ -1,0 +1,231 @@
+"""Given the keys that it drew, every adaptive executor agrees with the float64 reference."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import reference
+from adaptive_cases import HALVES, KERNELS, NAMES, ON_GPU, clustered, executor, skip_if_interpreted, with_lists
+from attention_backends.backends.adaptive import adaptive_executors, torch_attention, triton_attention, triton_drawing
+from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
+from attention_backends.backends.contract import Call
+from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER, architecture_for
+from attention_backends.backends.sparse import executor_choice
+
+TOKENS = 5003 if ON_GPU else 603
+every_executor = pytest.mark.parametrize("name", NAMES)
+
+
+def check(name, call, density=0.5, exact=(), clean=None, error=0.15, **options):
+    """`clean` is the call for the reference, if this one hides NaN."""
+    outcome, heads = with_lists(name, call, density, exact=exact, **options)
+    call, tolerance = clean or call, reference.TOLERANCE[call.q.dtype]
+    (batch, head_count, queries, _), keys = call.q.shape, call.k.shape[2]
+    exact_keys = sorted({token for tokens in exact for token in tokens})
+    exact_queries = exact_keys if queries == keys else []
+    dense = reference.attention(call.q, call.k, call.v, call.mask, call.scale)
+    mask = torch.zeros(1, device=dense.device) if call.mask is None else reference.additive(call.mask)[:, 0, 0]
+    mask, pairs = (mask - mask.amax(-1, keepdim=True)).expand(batch, keys), [0] * batch
+    assert len(heads) == batch * head_count
+    for number, lists in enumerate(heads):
+        clip, head = divmod(number, head_count)
+        k, v = (x[clip, head // call.heads_per_kv][None, None] for x in (call.k, call.v))
+        want = reference.attention(call.q[clip, head][lists.members][None], k, v, lists.bias[None, :, None], call.scale)
+        real = lists.members >= 0
+        assert reference.relative_error(lists.sampled[real], want[0][real]) < tolerance
+        assert sorted({*lists.members[real].tolist(), *exact_queries}) == list(range(queries))
+        assert (lists.bias[:, mask[clip] < -9000] == -math.inf).all()
+        for members, bias in zip(lists.members.tolist(), lists.bias, strict=True):
+            members = {token for token in members if token >= 0}
+            own = {token + shift for token in members for shift in {0, max(0, keys - queries)}}
+            certain = [key for key in {*own, *exact_keys} if key < keys]
+            assert torch.allclose(bias[certain].double().exp(), mask[clip, certain].double().exp(), atol=1e-4)
+            pairs[clip] += len(members) * int((bias > -math.inf).sum()) / head_count
+    if exact_queries:
+        assert reference.relative_error(outcome.output[:, :, exact_queries], dense[:, :, exact_queries]) < tolerance
+    assert outcome.density.tolist() == pytest.approx([(x + len(exact_queries) * keys) / queries / keys for x in pairs])
+    assert outcome.output.dtype == call.q.dtype and reference.relative_error(outcome.output, dense) < error
+    return outcome
+
+
+@every_executor
+@pytest.mark.parametrize("dtype", HALVES)
+def test_ragged_size_with_exact_ranges_and_a_grid(device, name, dtype):
+    exact = (range(3, 140), range(TOKENS - 20, TOKENS), range(100, 145))
+    check(name, clustered(device, TOKENS, dtype=dtype), exact=exact, grid=(3, 11, 13), before=145)
+
+
+@every_executor
+@pytest.mark.parametrize("dim", [24, 50, 80, 128, 160, 256] if ON_GPU else [24, 160])
+def test_head_sizes(device, name, dim):
+    check(name, clustered(device, TOKENS if ON_GPU else 390, dim=dim))
+
+
+@every_executor
+def test_grouped_heads_a_few_at_a_time(device, name, monkeypatch):
+    monkeypatch.setattr(triton_drawing, "SMALL_LISTS_BYTES", 0)
+    monkeypatch.setattr(torch_attention, "CPU_WORK_BYTES", 1)
+    monkeypatch.setattr(torch_attention, "WORK_BYTES", 1 << 20)
+    check(name, clustered(device, TOKENS if ON_GPU else 390, heads=4, kv_heads=2))
+
+
+@every_executor
+@pytest.mark.parametrize(("queries", "keys"), [(TOKENS - 70, TOKENS + 40), (TOKENS, TOKENS - 200), (1, TOKENS)])
+def test_unequal_counts(device, name, queries, keys):
+    check(name, clustered(device, queries, keys), 0.6, exact=(range(50, 60),))
+
+
+@every_executor
+def test_a_soft_mask_for_each_clip_and_hidden_keys_that_hold_nan(device, name):
+    call, generator = clustered(device, TOKENS, batch=2), torch.Generator().manual_seed(1)
+    mask = torch.randn(2, 1, 1, TOKENS, generator=generator).to(device) + 50
+    hidden = (torch.rand(2, 1, TOKENS, 1, generator=generator) < 0.2).to(device)
+    hidden[:, :, :3] = True
+    call = replace(call, mask=mask.masked_fill(hidden.mT, -math.inf))
+    spoilt = replace(call, k=call.k.masked_fill(hidden, math.nan), v=call.v.masked_fill(hidden, math.inf))
+    outcome = check(name, spoilt, exact=(range(10),), clean=call)
+    if name == "PLAIN" or ON_GPU:
+        assert torch.equal(outcome.output, with_lists(name, call, 0.5, exact=(range(10),))[0].output)
+
+
+@every_executor
+@pytest.mark.parametrize("visible", [0, 5])
+def test_few_visible_keys_are_all_read(device, name, visible):
+    call = clustered(device, TOKENS if ON_GPU else 390)
+    call = replace(call, mask=(torch.arange(call.k.shape[2], device=device) % 390 < visible)[None, None, None])
+    output = executor(name).attend(AdaptiveCall(call, 0.4)).output
+    want = reference.attention(call.q, call.k, call.v, call.mask)
+    assert reference.relative_error(output, want) < reference.TOLERANCE[output.dtype]
+
+
+@every_executor
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_late_score_far_above_the_own_tokens(device, name, dtype, monkeypatch):
+    monkeypatch.setattr(triton_attention, "FIXED_PEAK_DTYPES", HALVES)
+    if not ON_GPU:
+        monkeypatch.setattr(triton_attention, "architecture_of", lambda device: architecture_for("sm_90"))
+    call = clustered(device, TOKENS, dtype=dtype)
+    call.q[..., 0], call.k[..., 0] = 0, 0
+    call.q[:, :, 20, 0], call.k[:, :, 500, 0] = 64, 64
+    check(name, call, exact=(range(500, 501),), error=0.3)
+
+
+@every_executor
+@pytest.mark.parametrize("dtype", HALVES)
+def test_large_numbers_stay_finite(device, name, dtype):
+    skip_if_interpreted(name)
+    call = clustered(device, TOKENS, dtype=dtype)
+    call = replace(call, q=call.q * 100, k=call.k * 100 + 300, v=call.v * (1e5 if dtype == torch.bfloat16 else 5e3))
+    outcome = executor(name).attend(AdaptiveCall(call, 0.3))
+    assert outcome.output.isfinite().all() and outcome.error.isfinite().all() and outcome.density < 0.7
+
+
+@every_executor
+def test_nan_in_a_visible_key_shows_and_equal_tokens_do_no_harm(device, name):
+    skip_if_interpreted(name)
+    call = clustered(device, TOKENS, heads=3)
+    call.k[0, 0, 77], call.q[0, 1], call.k[0, 1], call.v[0, 1] = math.nan, 1, 1, 1
+    output = executor(name).attend(AdaptiveCall(call, 0.3)).output
+    assert output[0, 0].isnan().all() and (output[0, 1] == 1).all() and output[0, 2].isfinite().all()
+
+
+@every_executor
+def test_a_head_depends_on_nothing_beside_it(device, name):
+    skip_if_interpreted(name)
+    call, attend = clustered(device, TOKENS, heads=3, batch=2), executor(name).attend
+    whole = attend(AdaptiveCall(call, 0.3, seed=4))
+    assert torch.equal(attend(AdaptiveCall(call, 0.3, seed=4, groups=whole.groups.to("cpu"))).output, whole.output)
+    assert not torch.equal(attend(AdaptiveCall(call, 0.3, seed=5)).output, whole.output)
+    heads = slice(None) if name == "PLAIN" and ON_GPU else slice(2, 3)  # there, batched products round by their number
+    alone = Call(call.q[1:, heads], call.k[1:, heads], call.v[1:, heads], call.scale)
+    assert torch.equal(attend(AdaptiveCall(alone, 0.3, seed=4)).output, whole.output[1:, heads])
+
+
+@pytest.mark.parametrize("masked", [False, True] if ON_GPU else [True])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_kernels_pass_their_trial_and_fail_it_without_their_bias(device, name, dtype, masked):
+    def without_bias(clip, slots):
+        clip.arguments["lists"] &= 2**21 - 1 - 2**31
+        KERNELS[name](clip, slots)
+
+    right = executor(name)
+    wrong = replace(right, attend=lambda adaptive: triton_attention.attend_in_triton(without_bias, adaptive))
+    errors = [
+        reference.relative_error(*adaptive_executors._trial(masked, device, dtype, 64, x)) for x in (right, wrong)
+    ]
+    assert errors[0] < right.tolerance / 2 and errors[1] > right.tolerance
+
+
+@pytest.mark.parametrize(
+    ("is_hopper", "lack", "broken", "chosen", "note"),
+    [
+        (True, None, (), "Hopper", None),
+        (False, None, (), "portable Triton", None),
+        (True, None, ("HOPPER",), "portable Triton", "'Hopper' failed its trial launch: its result was wrong"),
+        (True, None, KERNELS, "plain PyTorch", "'portable Triton' failed"),
+        (False, "Install Triton.", (), "plain PyTorch", "Install Triton."),
+    ],
+)
+def test_choice_on_a_simulated_card(device, monkeypatch, is_hopper, lack, broken, chosen, note):
+    monkeypatch.setattr(adaptive_executors, "_is_on_gpu", lambda q: True)
+    monkeypatch.setattr(adaptive_executors, "fits_hopper", lambda q: is_hopper)
+    monkeypatch.setattr(adaptive_executors, "why_not_triton", lambda call: lack)
+    for name in KERNELS:
+
+        def attend(adaptive, factor=1.1 if name in broken else 1):
+            outcome = adaptive_executors.PLAIN.attend(adaptive)
+            return replace(outcome, output=outcome.output * factor)
+
+        monkeypatch.setattr(adaptive_executors, name, replace(getattr(adaptive_executors, name), attend=attend))
+    got = adaptive_executors.choose(AdaptiveCall(clustered(device, 600), 0.3))
+    assert got.name == chosen and (note in got.note if note else got.note is None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_real_card_uses_its_kernels(device, dim):
+    call = clustered(device, 600, dim=dim)
+    chosen = adaptive_executors.choose(AdaptiveCall(call, 0.3))
+    assert chosen.note == executor_choice.why_not_triton(call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", [x for x in ARCHITECTURES if x.name.startswith("sm_")], ids=lambda x: x.name)
+def test_every_cards_launch_settings(device, monkeypatch, architecture):
+    if architecture.name == "sm_75":  # its own are never used, so it stands for the last resort
+        architecture = replace(architecture, list_launches=(SMALLER[-1],) * 3, draw_launches=(SMALLER[-1],) * 3)
+    for module in (triton_attention, triton_drawing):
+        monkeypatch.setattr(module, "architecture_of", lambda device: architecture)
+    check("PORTABLE", clustered(device, TOKENS, dim=128), exact=(range(9),))
+
+
+@pytest.mark.gpu
+@every_executor
+def test_no_call_waits_and_a_cuda_graph_replays_it(device, name):
+    attend, call, other = executor(name).attend, clustered(device, TOKENS), clustered(device, TOKENS, seed=1)
+    mask = torch.arange(TOKENS, device=device)[None, None, None] != 8
+    adaptive = AdaptiveCall(replace(call, mask=mask), 0.3, (3, 11, 13), 9, (range(9),))
+    want = attend(replace(adaptive, dense=replace(other, mask=mask))).output
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        attend(replace(adaptive, grid=(4, 11, 13), groups=attend(replace(adaptive, grid=(5, 11, 13))).groups))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = attend(adaptive).output
+    for x, y in zip((call.q, call.k, call.v), (other.q, other.k, other.v), strict=True):
+        x.copy_(y)
+    graph.replay()
+    assert torch.equal(output, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KERNELS)
+def test_rows_beyond_32_bits_of_elements(device, name):
+    call, attend = clustered(device, 600), executor(name).attend
+    wide = call.q.new_empty(600, 2**22)
+    q, k, v = (wide[None, None, :, i * 64 : i * 64 + 64].copy_(x) for i, x in enumerate((call.q, call.k, call.v)))
+    assert torch.equal(*(attend(AdaptiveCall(x, 0.4)).output for x in (call, Call(q, k, v, call.scale))))
