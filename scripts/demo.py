@@ -1,4 +1,4 @@
-"""Times sliding tiles against dense attention at Wan's 480p size, and checks the result. It needs no weights."""
+"""Times both sparse methods against dense attention at Wan's 480p size, and checks them. It needs no weights."""
 
 import argparse
 import subprocess
@@ -20,7 +20,7 @@ def main() -> int:
         print(f"Sampling a random-weight Wan through the nodes, with the ComfyUI in {comfyui.root}.", flush=True)
         return subprocess.run([comfyui.python, DEMO, comfyui.root], env=comfyui.child_environment()).returncode
     reason = "As asked," if wants_library else f"There is {NOT_FOUND}. So"
-    print(f"{reason} attention runs through the library, on random tensors.", flush=True)
+    print(f"{reason} attention runs through the library, on made-up heads.", flush=True)
     return subprocess.run([own_python(), DEMO]).returncode
 
 

@@ -1,12 +1,14 @@
 """The demo itself, which demo.py starts under an interpreter that has PyTorch: `demo_attention.py [COMFYUI]`."""
 # ruff: noqa: E402
 
+import itertools
 import logging
 import math
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +20,15 @@ sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("s
 
 import checkout
 import reference
-from random_models import build, collected_reports, randn, sample_wan, start_host, wan_config
+from planted_heads import planted_heads
+from random_models import build, collected_reports, sample_wan, start_host, wan_config
 
 checkout.load_pack()
 
-from attention_backends.backends import choose_windows, video_attention
+from attention_backends.backends import adaptive_attention, choose_windows, video_attention
 from attention_backends.nodes.attention_backend import AttentionBackendPatch
+from attention_backends.nodes.methods import METHODS
 from attention_backends.nodes.routing.hook import SLOT
-from attention_backends.nodes.sliding_tile.tile_node import SlidingTileSettings
 
 GRID_THW = (21, 30, 52)  # Wan at 832x480 and 81 frames
 TOKENS = math.prod(GRID_THW)
@@ -33,16 +36,20 @@ CHECKED_QUERIES = 256
 ON_GPU = torch.cuda.is_available()
 # A GPU gets Wan 1.3B's heads, and enough steps to outweigh the planning that every run starts with.
 # A CPU gets less of each, to finish in seconds.
-HEADS, HEAD_DIM, DTYPE, STEPS = (12, 128, torch.float16, 20) if ON_GPU else (2, 64, torch.float32, 2)
+HEADS, DTYPE, STEPS = (12, torch.float16, 20) if ON_GPU else (1, torch.float32, 2)
+HEAD_DIM = 128
+
+
+PLANTED_ERROR = 0.1  # adaptive attention stays below this on the made-up heads
+REPORT_MARGIN = 1.5  # the reported error comes from a small sample
 
 
 @dataclass(frozen=True)
-class Comparison:
-    dense_seconds: float
-    sparse_seconds: float
-    tensors: Sequence[Tensor]  # q, k, v and the output of one sparse call
-    tile: Sequence[int]
-    windows: Sequence[Sequence[int]]
+class Result:
+    name: str
+    seconds: float
+    error: float
+    limit: float
 
 
 def seconds(work: Callable[[], Tensor]) -> float:
@@ -53,33 +60,64 @@ def seconds(work: Callable[[], Tensor]) -> float:
     return time.perf_counter() - start
 
 
-def through_library() -> Comparison:
+def checked_rows() -> Tensor:
+    return torch.linspace(0, TOKENS - 1, CHECKED_QUERIES).long()
+
+
+def adaptive_result(taken: float, tensors: Sequence[Tensor], limit: float) -> Result:
+    (q, k, v, output), rows = tensors, checked_rows()
+    error = reference.relative_error(output[:, :, rows], reference.attention(q[:, :, rows], k, v))
+    return Result("Adaptive sparse", taken, error, limit)
+
+
+def tile_result(
+    taken: float, tensors: Sequence[Tensor], tile: Sequence[int], windows: Sequence[Sequence[int]]
+) -> Result:
+    (q, k, v, output), rows = tensors, checked_rows()
+    want = reference.sliding_tiles(q, k, v, GRID_THW, tile, windows, summarize=True, rows=rows)
+    return Result(
+        "Sliding tiles", taken, reference.relative_error(output[:, :, rows], want), reference.TOLERANCE[DTYPE]
+    )
+
+
+def through_library() -> tuple[float, list[Result]]:
+    """The dense time, and each method's result."""
+    planted = planted_heads(GRID_THW)
+    heads = itertools.islice(itertools.cycle(("near in 3-D", "same place", "same frame")), HEADS)
     device = "cuda" if ON_GPU else "cpu"
-    q, k, v = (randn(name, 1, HEADS, TOKENS, HEAD_DIM).to(device, DTYPE) for name in "qkv")
+    q, k, v = (torch.stack(x)[None].to(device, DTYPE) for x in zip(*map(planted.get, heads), strict=True))
     tile, windows = choose_windows(q, k, v, GRID_THW)
+    adaptive = partial(adaptive_attention, q, k, v, grid=GRID_THW)
+    tiles = partial(video_attention, q, k, v, GRID_THW, windows, tile=tile)
+    print(f"One attention call. Sliding tiles have the tile {tile} and the windows {windows}\n")
+    adaptive_output, tile_output = adaptive(), tiles()
+    return seconds(lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v)), [
+        adaptive_result(seconds(adaptive), (q, k, v, adaptive_output), PLANTED_ERROR),
+        tile_result(seconds(tiles), (q, k, v, tile_output), tile, windows),
+    ]
 
-    def sparse() -> Tensor:
-        return video_attention(q, k, v, GRID_THW, windows, tile=tile)
 
-    output = sparse()
-    dense_seconds = seconds(lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v))
-    print(f"One attention call, with the tile {tile} and the windows {windows}\n")
-    return Comparison(dense_seconds, seconds(sparse), (q, k, v, output), tile, windows)
-
-
-def through_nodes(comfyui: Path) -> Comparison:
+def through_nodes(comfyui: Path) -> tuple[float, list[Result]]:
+    """The dense time, and each method's result."""
     start_host(comfyui)
-    logging.getLogger("attention_backends").propagate = False  # one report is printed below
+    logging.getLogger("attention_backends").propagate = False  # one report of each method is printed
     model = build("WAN21_T2V", wan_config(HEADS, dim=HEADS * HEAD_DIM, num_layers=1), DTYPE)
-    (settings,) = SlidingTileSettings().make_settings(start_percent=0.0)
-    (patched,) = AttentionBackendPatch().patch(model, "sliding_tile", strict=True, settings=settings)
-    with collected_reports() as reports:
-        tensors = first_video_call(patched)
-        dense_seconds = seconds(lambda: sample_wan(model, GRID_THW, STEPS))
-        sparse_seconds = seconds(lambda: sample_wan(patched, GRID_THW, STEPS))
-    print(f"{STEPS} sampler steps of one layer. The node's report:\n\n{reports[-1]['text']}\n")
-    chosen = reports[0]["sliding_tile"]
-    return Comparison(dense_seconds, sparse_seconds, tensors, chosen["tile"], chosen["layers"][0]["windows"])
+    print(f"{STEPS} sampler steps of one layer. The node's reports:\n")
+
+    def run(backend: str) -> tuple[float, list[Tensor], dict[str, Any]]:
+        (settings,) = METHODS[backend].settings_node().make_settings(start_percent=0.0)
+        (patched,) = AttentionBackendPatch().patch(model, backend, strict=True, settings=settings)
+        with collected_reports() as reports:
+            tensors = first_video_call(patched)
+            taken = seconds(lambda: sample_wan(patched, GRID_THW, STEPS))
+        print(f"{reports[-1]['text']}\n", flush=True)
+        return taken, tensors, reports[0][backend]
+
+    taken, tensors, reported = run("adaptive_sparse")
+    adaptive = adaptive_result(taken, tensors, REPORT_MARGIN * reported["error"])
+    taken, tensors, chosen = run("sliding_tile")
+    tiles = tile_result(taken, tensors, chosen["tile"], chosen["layers"][0]["windows"])
+    return seconds(lambda: sample_wan(model, GRID_THW, STEPS)), [adaptive, tiles]
 
 
 def first_video_call(patched: Any) -> list[Tensor]:
@@ -101,25 +139,21 @@ def first_video_call(patched: Any) -> list[Tensor]:
     return [x.unflatten(-1, (HEADS, HEAD_DIM)).transpose(1, 2) for x in calls[0]]
 
 
-def error_against_reference(comparison: Comparison) -> float:
-    q, k, v, output = comparison.tensors
-    rows = torch.linspace(0, TOKENS - 1, CHECKED_QUERIES).long()
-    want = reference.sliding_tiles(q, k, v, GRID_THW, comparison.tile, comparison.windows, summarize=True, rows=rows)
-    return reference.relative_error(output[:, :, rows], want)
-
-
 def main() -> int:
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
-    print(f"{device}, {DTYPE}: {'x'.join(map(str, GRID_THW))} tokens, {HEADS} heads of {HEAD_DIM}\n", flush=True)
-    comparison = through_nodes(Path(sys.argv[1])) if len(sys.argv) > 1 else through_library()
-    dense, sparse = comparison.dense_seconds, comparison.sparse_seconds
-    error, limit = error_against_reference(comparison), reference.TOLERANCE[DTYPE]
-    print(f"Dense          {dense:7.3f} s")
-    print(f"Sliding tiles  {sparse:7.3f} s, {dense / sparse:.1f} times as fast")
-    print(f"Check          {'passed' if error < limit else 'FAILED'}: error {error:.1e}, limit {limit:.0e}")
-    print(f"\nThe check compares {CHECKED_QUERIES} queries with sliding-tile attention computed in float64.")
-    print("Random values say nothing about the quality of a real clip: see docs/accuracy.md.")
-    return 0 if error < limit else 1
+    print(f"{device}, {DTYPE}: {'x'.join(map(str, GRID_THW))} tokens, {HEADS} x {HEAD_DIM} channels\n", flush=True)
+    dense, results = through_nodes(Path(sys.argv[1])) if len(sys.argv) > 1 else through_library()
+    print(f"{'Dense':<16}{dense:7.3f} s")
+    for result in results:
+        verdict = "passed" if result.error < result.limit else "FAILED"
+        print(
+            f"{result.name:<16}{result.seconds:7.3f} s, {dense / result.seconds:.1f} times as fast. "
+            f"Check {verdict}: error {result.error:.1e}, limit {result.limit:.1e}"
+        )
+    print(f"\nThe checks take {CHECKED_QUERIES} queries in float64: dense attention for the first, which approximates")
+    print("it, and sliding-tile attention for the second.")
+    print("Made-up values say nothing about the quality of a real clip: see docs/accuracy.md.")
+    return 0 if all(result.error < result.limit for result in results) else 1
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from checkout import ROOT
 
 SAVED = ROOT / "tests" / "saved"
 RELEASES = sorted(path.name.removesuffix("-api.json") for path in SAVED.glob("*-api.json"))
-EXAMPLES = {path.stem.split()[0]: path for path in sorted((ROOT / "example_workflows").glob("*.json"))}
+EXAMPLES = {path.stem: path for path in sorted((ROOT / "example_workflows").glob("*.json"))}
 
 
 def read(path):

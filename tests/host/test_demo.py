@@ -1,11 +1,15 @@
 """The demo, on a smaller grid."""
 
+import dataclasses
 import logging
 import sys
 
 import pytest
 
 import demo_attention
+from attention_backends.backends.adaptive import adaptive_executors
+from attention_backends.backends.sliding_tile import executors
+from attention_backends.backends.sparse.executor_choice import Executor
 
 
 @pytest.fixture(params=["nodes", "library"])
@@ -18,15 +22,18 @@ def small_demo(request, comfyui, monkeypatch):
     return demo_attention.main
 
 
-def test_it_prints_both_times_and_passes_its_check(small_demo, capsys):
+def test_it_prints_all_times_and_passes_its_checks(small_demo, capsys):
     assert small_demo() == 0
     printed = capsys.readouterr().out
-    assert all(words in printed for words in ("Dense ", "times as fast", "passed: error"))
+    assert all(name in printed for name in ("Dense ", "Adaptive sparse ", "Sliding tiles "))
+    assert printed.count("times as fast. Check passed: error") == 2
 
 
-def test_a_wrong_result_fails_it(small_demo, monkeypatch, capsys):
-    from attention_backends.backends.sliding_tile import executors
+def test_wrong_results_fail_it(small_demo, monkeypatch, capsys):
+    def wrong_adaptive(call):
+        return dataclasses.replace(adaptive_executors.PLAIN.attend(call), output=call.dense.v)
 
-    monkeypatch.setattr(executors, "choose", lambda call: executors.Executor("wrong", lambda call: call.dense.v))
+    monkeypatch.setattr(executors, "choose", lambda call: Executor("wrong", lambda call: call.dense.v))
+    monkeypatch.setattr(adaptive_executors, "choose", lambda call: Executor("wrong", wrong_adaptive))
     assert small_demo() == 1
-    assert "FAILED" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("FAILED") == 2

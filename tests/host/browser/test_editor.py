@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 from playwright.sync_api import expect
 
+from saved_workflows import saved
+
 MARKUP = "<img src=x onerror=window.ran=1>"
 
 
@@ -253,3 +255,25 @@ def test_the_benchmark_says_what_it_measures_and_can_be_cancelled(editor):
     expect(status).to_contain_text("measuring")
     editor.command("Comfy.Interrupt")
     expect(status).to_contain_text("stopped early")
+
+
+def test_adaptive_settings_link_by_mouse_and_the_report_shows_their_run(editor):
+    graph = add_sampling_graph(editor)
+    editor.on(graph.settings, "app.graph.remove(node)")
+    settings = editor.search_and_add("Adaptive Sparse Settings", [0, 300])
+    editor.drag_link(settings, graph.patch, "settings")
+    editor.set(settings, min_tokens=100, max_error=0.01, by_step="1: 0.3")
+    editor.set(graph.patch, backend="adaptive_sparse")
+    editor.run()
+    report = editor.page.locator(".ab-report")
+    expect(report.locator(".ab-quiet")).to_contain_text(["Sparse steps", "Density", "max_error 0.01 raised"])
+    editor.wait_until_node_holds(graph.patch, report)
+
+
+def test_a_released_workflows_settings_input_takes_the_adaptive_node_too(editor):
+    workflow = saved("0.1.0", "editor")
+    editor.load(workflow)
+    patch = next(node["id"] for node in workflow["nodes"] if node["type"] == "AttentionBackendPatch")
+    settings = editor.add("AdaptiveSparseSettings", [0, -400])
+    editor.connect(settings, 0, patch, "settings")
+    assert editor.export()[1][str(patch)]["inputs"]["settings"] == [str(settings), 0]

@@ -8,15 +8,36 @@ from editor import Editor
 from saved_workflows import EXAMPLES, RELEASES, add_saved_strategy, nodes_of, read, saved
 
 SAMPLERS = ("KSampler", "KSamplerAdvanced")
-TINY_MODELS = {
-    "Flux": {"family": "flux", "size": "12,16"},
-    "HunyuanVideo": {"family": "hunyuan", "size": "7,18,52", "heads": 24},
-    "Wan": {"family": "wan_t2v", "size": "5,14,18"},
+# The tiny model that stands in for an example's own, and what its run must log.
+RUNS = {
+    "Flux with a dense backend and the benchmark": (
+        {"family": "flux", "size": "12,16"},
+        ["Attention Backend: auto, 8 calls", "Attention Benchmark: 48 tokens"],
+    ),
+    "HunyuanVideo with windows per head": (
+        {"family": "hunyuan", "size": "7,18,52", "heads": 24},
+        ["Windows (typed) of layer", "text_length 256"],
+    ),
+    "MiniMax H3 with adaptive sparse attention": (
+        {"family": "minimax_h3", "size": "5,40,40"},
+        ["calls: adaptive sparse", "Sparse steps: 3 of 4"],
+    ),
+    "Qwen-Image at a large size": (
+        {"family": "qwen_image", "size": "84,84"},
+        ["calls: adaptive sparse", "Sparse steps: 3 of 4"],
+    ),
+    "Wan 2.2 with a 4-step LoRA": (
+        {"family": "wan_t2v", "size": "5,40,40"},
+        ["Sparse steps: 1 of 2, from 2 to 2\nDensity: 0.", "Sparse steps: 2 of 2"],
+    ),
+    "Wan 2.2 with sliding tiles": ({"family": "wan_t2v", "size": "5,14,18"}, ["Windows (auto) of layer"]),
 }
-LOGGED = {
-    "Flux": ["Attention Backend: auto, 8 calls", "Attention Benchmark: 48 tokens"],
-    "HunyuanVideo": ["Windows (typed) of layer", "text_length 256"],
-    "Wan": ["Windows (auto) of layer"],
+# For each output of a node that needs weights, the tiny model's.
+STAND_INS = {
+    **dict.fromkeys(("UNETLoader", "LoraLoaderModelOnly"), (0,)),
+    **dict.fromkeys(("EmptyHunyuanLatentVideo", "EmptySD3LatentImage"), (3,)),
+    "CLIPTextEncode": (1,),
+    "MiniMaxH3ImageToVideo": (1, 3),
 }
 
 
@@ -34,18 +55,17 @@ def window(browser, server):
 
 def with_tiny_model(prompt, tiny):
     """The same graph from the loaders to the samplers, with random weights and four steps."""
-    stand_ins = {"UNETLoader": 0, "CLIPTextEncode": 1, "EmptyHunyuanLatentVideo": 3, "EmptySD3LatentImage": 3}
     for node in prompt.values():
         for name, value in node["inputs"].items():
-            if isinstance(value, list) and (kind := prompt[value[0]]["class_type"]) in stand_ins:
-                node["inputs"][name] = ["tiny", stand_ins[kind]]
-    for settings in nodes_of(prompt, "SlidingTileSettings").values():
-        settings["min_tokens"] = 0
+            if isinstance(value, list) and (kind := prompt[value[0]]["class_type"]) in STAND_INS:
+                node["inputs"][name] = ["tiny", STAND_INS[kind][value[1]]]
+    for settings in nodes_of(prompt, "SlidingTileSettings", "AdaptiveSparseSettings").values():
+        settings["min_tokens"] = 100
     for sampler in nodes_of(prompt, *SAMPLERS).values():
-        sampler.update({name: sampler[name] // 5 for name in sampler if "step" in name})
+        sampler.update({name: sampler[name] * 4 // sampler["steps"] for name in sampler if "step" in name})
     (decode,) = nodes_of(prompt, "VAEDecode", "VAEDecodeTiled").values()
     for key in nodes_of(prompt, "SaveVideo", "SaveImage"):
-        prompt[key] = {"class_type": "SaveLatent", "inputs": {"samples": decode["samples"], "filename_prefix": "x"}}
+        prompt[key] = {"class_type": "PreviewAny", "inputs": {"source": decode["samples"]}}
     return prompt | {"tiny": {"class_type": "TinyModel", "inputs": tiny}}
 
 
@@ -67,10 +87,11 @@ def test_an_example_loads_is_accepted_and_samples_a_tiny_model(editor, server, n
     server.wait(accepted["prompt_id"])  # it ends at the first empty file
 
     start = len(server.log())
-    status = server.run(with_tiny_model(prompt, TINY_MODELS[name]))["status"]
+    tiny, logged = RUNS[name]
+    status = server.run(with_tiny_model(prompt, tiny))["status"]
     assert status["status_str"] == "success", status
     log = server.log()[start:]
-    assert [fact for fact in LOGGED[name] if fact not in log] == []
+    assert [fact for fact in logged if fact not in log] == []
     assert "Warning: " not in log
 
 
