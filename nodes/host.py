@@ -37,7 +37,7 @@ def checkpoint_kernels(model: Any) -> list[str]:
 
 def upcasts(function: Attention, asked: torch.dtype | None, dtype: torch.dtype) -> bool:
     """The model may ask for float32 scores, and so do --force-upcast-attention and any recent Mac."""
-    if dtype.itemsize > 2 or getattr(function, "__name__", None) not in _UPCASTING_ATTENTION:
+    if getattr(function, "__name__", None) not in _UPCASTING_ATTENTION or dtype.itemsize > 2:
         return False
     from comfy.ldm.modules.attention import get_attn_precision
 

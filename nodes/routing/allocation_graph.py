@@ -34,6 +34,7 @@ class _NotedPause:
 
 
 _state = _State()
+_AS_IT_IS = nullcontext()
 
 
 @contextmanager
@@ -51,4 +52,5 @@ def noting_pauses() -> Iterator[None]:
 
 
 def unrecorded() -> AbstractContextManager:
-    return nullcontext() if _state.is_paused else getattr(sys.modules.get(_MODULE), _PAUSE, nullcontext)()
+    pause = getattr(sys.modules.get(_MODULE), _PAUSE, None)
+    return _AS_IT_IS if pause is None or _state.is_paused else pause()

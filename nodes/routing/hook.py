@@ -48,29 +48,33 @@ class Router:
         return options | {SLOT: _uncompiled_override(), ROUTER: self}
 
     def attend(self, call: HostCall) -> Tensor:
-        keys = call.keys
-        self.most_keys = max(self.most_keys, keys)
-        self.longest_call = max(self.longest_call, min(call.queries, keys))
-        with unrecorded():
-            outcome = self._compute(call)
+        if call.keys > self.longest_call:
+            self.most_keys = max(self.most_keys, call.keys)
+            self.longest_call = max(self.longest_call, min(call.queries, call.keys))
+        outcome = self._compute(call)
         # Outside our pause: the next in line finds allocations recorded, or not, as the model left them.
         return self._pass_on(call, outcome) if isinstance(outcome, str) else call.finish(outcome)
 
     def _compute(self, call: HostCall) -> Tensor | str:
         """The output, or why the call is passed on."""
-        outcome = "" if self.sparse is None else self.sparse(call)
-        if isinstance(outcome, Tensor):
-            return outcome
+        reason = ""
+        if self.sparse is not None:
+            with unrecorded():
+                outcome = self.sparse(call)
+            if isinstance(outcome, Tensor):
+                return outcome
+            reason = outcome
         if self.dense.backend is None:
             if self.earlier or self.other_override or host.is_users_choice(call.func):
-                return outcome
+                return reason
             if call.is_upcast:
-                return outcome or UPCAST
-        computed = self.dense.attend(call)
+                return reason or UPCAST
+        with unrecorded():
+            computed = self.dense.attend(call)
         if isinstance(computed, str):
             return computed
         output, description = computed
-        self.report.count(description, outcome)
+        self.report.count(description, reason)
         return output
 
     def _pass_on(self, call: HostCall, reason: str) -> Tensor:
@@ -90,13 +94,12 @@ def override_name(other: Attention) -> str:
 
 
 def override(func: Attention, q: Tensor, k: Tensor, v: Tensor, *positional: Any, **keywords: Any) -> Tensor:
-    return _route(HostCall.of(func, (q, k, v), positional, keywords))
+    return _route(HostCall(func, q, k, v, positional, keywords))
 
 
 def override_for_containers(q: Any, k: Any, v: Any, *positional: Any, **keywords: Any) -> Tensor:
     """Without this, the host would unpack the containers and hold the tensors until the call has ended."""
-    dispatcher = host.calling_dispatcher()
-    return _route(HostCall.of(dispatcher.__wrapped__, (q, k, v), positional, keywords, dispatcher))
+    return _route(HostCall.in_containers((q, k, v), positional, keywords))
 
 
 def _route(call: HostCall) -> Tensor:

@@ -1,6 +1,5 @@
 """An attention call as ComfyUI makes it, and its translation to and from a backend's `Call`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,66 +14,41 @@ from ..host import Attention
 _AFTER_QKV = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 
 
-@dataclass(slots=True)
 class HostCall:
     """Tensors are (batch, tokens, heads * dim), or with `skip_reshape` (batch, heads, tokens, dim).
 
-    Some models hand them over in containers, so that whoever computes the call can free them early. So this
-    never keeps a tensor that it found in one.
+    Every attention call of a model makes one, so it works out little, and nothing twice.
     """
 
-    func: Attention  # what the host would have run
-    inputs: tuple[Any, Any, Any]  # q, k and v, or their containers
-    positional: tuple[Any, ...]  # the other arguments as they were given, known to us or not
-    keywords: dict[str, Any]
-    named: dict[str, Any]  # the same, all by name
+    containers: tuple[Any, ...] = ()  # in which some models hand over q, k and v, so that they can be freed early
     dispatcher: Attention | None = None  # with containers: the host's wrapper of `func`, which takes them
-    hidden_keys: range = range(0)  # text beyond `text_length`
+    hidden_keys = range(0)  # text beyond `text_length`
+
+    def __init__(
+        self, func: Attention, q: Tensor, k: Tensor, v: Tensor, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        self.func = func  # what the host would have run
+        self.q, self.k, self.v = q, k, v
+        self.positional, self.keywords = positional, keywords  # the other arguments as given, known to us or not
+        self.named = named = dict(zip(_AFTER_QKV, positional, strict=False), **keywords) if positional else keywords
+        self.heads: int = named["heads"]
+        self._token_axis = axis = -2 if named.get("skip_reshape") else 1
+        self.queries, self.keys = q.shape[axis], k.shape[axis]
+        self.is_upcast = host.upcasts(func, named.get("attn_precision"), q.dtype)
 
     @classmethod
-    def of(
-        cls,
-        func: Attention,
-        inputs: tuple[Any, Any, Any],
-        positional: tuple[Any, ...],
-        keywords: dict[str, Any],
-        dispatcher: Attention | None = None,
+    def in_containers(
+        cls, containers: tuple[Any, ...], positional: tuple[Any, ...], keywords: dict[str, Any]
     ) -> "HostCall":
-        named = dict(zip(_AFTER_QKV, positional, strict=False), **keywords)
-        return cls(func, inputs, positional, keywords, named, dispatcher)
-
-    @property
-    def q(self) -> Tensor:
-        return self.inputs[0] if self.dispatcher is None else self.inputs[0].peek()
-
-    @property
-    def k(self) -> Tensor:
-        return self.inputs[1] if self.dispatcher is None else self.inputs[1].peek()
-
-    @property
-    def v(self) -> Tensor:
-        return self.inputs[2] if self.dispatcher is None else self.inputs[2].peek()
-
-    @property
-    def heads(self) -> int:
-        return self.named["heads"]
-
-    @property
-    def queries(self) -> int:
-        return self.q.shape[-2]
-
-    @property
-    def keys(self) -> int:
-        return self.k.shape[-2]
+        dispatcher = host.calling_dispatcher()
+        q, k, v = (container.peek() for container in containers)
+        call = cls(dispatcher.__wrapped__, q, k, v, positional, keywords)
+        call.containers, call.dispatcher = containers, dispatcher
+        return call
 
     @property
     def head_dim(self) -> int:
         return self.q.shape[-1] if self.named.get("skip_reshape") else self.q.shape[-1] // self.heads
-
-    @property
-    def is_upcast(self) -> bool:
-        """Whether the host would compute these 16-bit tensors' scores in float32."""
-        return host.upcasts(self.func, self.named.get("attn_precision"), self.q.dtype)
 
     @property
     def needs_full_precision(self) -> bool:
@@ -88,8 +62,7 @@ class HostCall:
         if self.is_upcast:
             q, k, v = q.float(), k.float(), v.float()
         if not self.named.get("skip_reshape"):
-            dim = self.head_dim
-            q, k, v = (x.view(*x.shape[:2], x.shape[2] // dim, dim).transpose(1, 2) for x in (q, k, v))
+            q, k, v = (_split_heads(x, self.head_dim) for x in (q, k, v))
         if mask is not None and mask.ndim == 3:
             mask = mask[:, None]  # the host's first axis is the batch, where SDPA would see heads
         return make_call(q, k, v, mask=mask, scale=self.named.get("scale"))
@@ -98,35 +71,35 @@ class HostCall:
         """Our result in the host's form. The inputs go first, since that may take a copy."""
         if self.is_upcast:
             output = output.to(self.q.dtype)
-        self._take()
+        if self.containers:
+            self._take()
         return output if self.named.get("skip_output_reshape") else output.transpose(1, 2).flatten(2)
 
     def send_to(self, override: Attention | None) -> Tensor:
         """As the host would without us: to another pack's override, or with None to its own function."""
         positional, keywords = self.positional, self.keywords
-        if self.dispatcher is not None:
-            takes_containers = self.dispatcher if override is None else getattr(override, "container_function", None)
-            if takes_containers is not None:
-                return takes_containers(*self.inputs, *positional, **keywords)
+        takes_containers = self.dispatcher if override is None else getattr(override, "container_function", None)
+        if self.containers and takes_containers is not None:
+            del self.q, self.k, self.v
+            return takes_containers(*self.containers, *positional, **keywords)
         if override is None:
-            return self.func(*self.inputs, *positional, **keywords)
+            return self.func(*self._take(), *positional, **keywords)
         return override(self.func, *self._take(), *positional, **keywords)
 
     def remove_hidden_keys(self) -> None:
         """For dense kernels, of which the fastest take no mask."""
-        hidden, self.hidden_keys = self.hidden_keys, range(0)
-        if not hidden:
+        if not (hidden := self.hidden_keys):
             return
 
         def without(x: Tensor, axis: int) -> Tensor:
             ahead, _, behind = x.tensor_split([hidden.start, hidden.stop], axis)
             return torch.cat([ahead, behind], axis)
 
-        q, k, v = self.inputs
-        if self.dispatcher is None:
-            self.inputs = q, without(k, -2), without(v, -2)
-        else:
-            self.inputs = q, type(k)(without(k.take(), -2)), type(v)(without(v.take(), -2))
+        self.k, self.v = without(self.k, self._token_axis), without(self.v, self._token_axis)
+        self.keys, self.hidden_keys = self.keys - len(hidden), range(0)
+        for container in self.containers:
+            container.take()
+        self.containers = tuple(type(old)(x) for old, x in zip(self.containers, (self.q, self.k, self.v), strict=False))
         if (mask := self.named.get("mask")) is not None:
             self.named = self.named | {"mask": without(mask, -1)}
             self.positional = (self.heads,)
@@ -141,8 +114,13 @@ class HostCall:
         visible = mask if mask.dtype == torch.bool else mask.exp() > 0
         return int(visible.sum(-1).max())
 
-    def _take(self) -> tuple[Tensor, ...]:
-        return self.inputs if self.dispatcher is None else tuple(container.take() for container in self.inputs)
+    def _take(self) -> tuple[Tensor, Tensor, Tensor]:
+        """From here on only the caller holds them."""
+        tensors = self.q, self.k, self.v
+        del self.q, self.k, self.v
+        for container in self.containers:
+            container.take()
+        return tensors
 
     def _mask_with_hidden_keys(self) -> Tensor | None:
         """For a sparse method, which needs every token in its place."""
@@ -155,3 +133,12 @@ class HostCall:
         hidden = False if mask.dtype == torch.bool else -torch.inf
         mask[..., self.hidden_keys.start : self.hidden_keys.stop] = hidden
         return mask
+
+
+def _split_heads(x: Tensor, dim: int) -> Tensor:
+    """SD3 leaves its values as (batch, tokens, heads, dim), which the host's reshape takes too."""
+    if x.ndim == 3 and x.shape[2] % dim == 0:
+        x = x.unflatten(2, (x.shape[2] // dim, dim))
+    if x.ndim != 4 or x.shape[3] != dim:
+        raise ValueError(f"A tensor of shape {tuple(x.shape)} does not hold heads of {dim}.")
+    return x.transpose(1, 2)

@@ -21,6 +21,7 @@ from patching import (
     patch,
     plant,
     settings,
+    sliding,
 )
 from planted_heads import planted_heads
 
@@ -84,6 +85,17 @@ def test_a_flux_reference_image_is_ordinary_and_follows_the_grid(adaptive_calls)
     tiny.sample(adaptive(tiny), steps=1)
     call = adaptive_calls[0][0]
     assert (call.keys, call.grid, call.before, call.exact) == (tiny.tokens + 30, tiny.grid, TEXT, (range(TEXT),))
+
+
+def test_hunyuan_image_has_its_text_exact_and_stays_dense_for_tiles(adaptive_calls, reports):
+    """It is HunyuanVideo's class with a latent of one frame."""
+    config = {"in_channels": 64, "out_channels": 64, "patch_size": [1, 1], "axes_dim": [64, 64], "vec_in_dim": None}
+    model = tiny_models.hunyuan_model("HunyuanImage21", **config)
+    tiny = tiny_models.Tiny(model, *tiny_models.prompts(4096), torch.zeros(1, 64, 22, 24), ())
+    tiny.sample(adaptive(tiny), steps=1)
+    assert len(exact_tokens(adaptive_calls[0][0])) == TEXT
+    assert_same(tiny.sample(sliding(tiny), steps=1), tiny.sample(steps=1))
+    assert reports[1]["notices"] == ["Attention stayed dense, because the latent is not a video."]
 
 
 def test_a_query_always_reads_its_own_token(monkeypatch):

@@ -51,4 +51,4 @@ def test_dense_layers_with_and_without_a_block_index(name, dense_layer, reports)
 def test_every_row_of_the_table_has_a_tiny_model():
     """Skipped on a ComfyUI that lacks any of them."""
     covered = {type(build(name).model.model.diffusion_model).__name__ for name in tiny_models.ALL}
-    assert covered == {*FAMILIES, "UNetModel"}
+    assert covered == {*FAMILIES, "UNetModel", "OpenAISignatureMMDITWrapper"}

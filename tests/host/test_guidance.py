@@ -157,6 +157,28 @@ def test_skip_layer_guidance_follows_too(adaptive_calls, reports):
     assert (shared(adaptive_calls), reports[0]["notices"]) == ([None, None, 1, None, None, 4], [])
 
 
+def test_each_context_window_shares_its_own_groups(adaptive_calls, reports):
+    import comfy.context_windows as windows
+
+    tiny = build("wan_t2v", size=(8, 24, 28), num_layers=1)
+    model = tiny.model.clone()
+    model.model_options["context_handler"] = windows.IndexListContextHandler(
+        windows.get_matching_context_schedule("batched"), windows.get_matching_fuse_method("flat"), 4, dim=2
+    )
+    tiny.sample(adaptive(tiny, model), steps=1)
+    assert (shared(adaptive_calls), reports[0]["notices"]) == ([None, 0, None, 2], [])
+
+
+def test_a_step_cache_skips_both_prompts_together(adaptive_calls, reports):
+    from comfy_extras.nodes_easycache import EasyCacheNode
+
+    tiny = build("wan_t2v", size=SIZE, num_layers=1)
+    tiny.sample(EasyCacheNode.execute(adaptive(tiny), 3.0, 0.15, 0.95, False).args[0], steps=8)
+    assert 4 <= len(adaptive_calls) < 16
+    assert shared(adaptive_calls) == [each for number in range(0, len(adaptive_calls), 2) for each in (None, number)]
+    assert reports[0]["notices"] == []
+
+
 def test_a_small_picture_stays_batched():
     tiny, spy = build("sd15"), Spy()
     tiny.sample(adaptive(tiny, spy.on(tiny.model), min_tokens=8192))

@@ -363,6 +363,15 @@ def qwen_image(size=(12, 16)):
     return picture(model, prompts(3584, attention_mask=padding_mask()), torch.zeros(1, 16, 1, *size))
 
 
+def sd3(size=(12, 16)):
+    """It is of no family that the pack knows, and hands over its values with their heads apart."""
+    embedder = {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 128}}
+    config = {"in_channels": 16, "out_channels": 16, "depth": 2, "input_size": None, "patch_size": 2}
+    config |= {"adm_in_channels": 2048, "num_patches": 1024, "pos_embed_max_size": 32}
+    model = build("SD3", config | {"context_embedder_config": embedder})
+    return Tiny(model, *prompts(4096, pooled=2048), torch.zeros(1, 16, *size), ())
+
+
 def unet(kind, **config):
     config |= {"use_checkpoint": False, "image_size": 32, "use_spatial_transformer": True, "legacy": False}
     config |= {"in_channels": 4, "out_channels": 4, "channel_mult": [1, 2], "num_res_blocks": [1, 1]}
@@ -391,5 +400,5 @@ VIDEO = {"wan_t2v": wan} | {
         *(cogvideox, cogvideox_15, wan_vace_reference, wan_animate_2),
     )
 }
-IMAGE = {builder.__name__: builder for builder in (flux, chroma, z_image, qwen_image, sd15, sdxl)}
+IMAGE = {builder.__name__: builder for builder in (flux, chroma, z_image, qwen_image, sd3, sd15, sdxl)}
 ALL = VIDEO | IMAGE | {builder.__name__: builder for builder in (minimax_h3_reference, ltx_weighted_guide)}
