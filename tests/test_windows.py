@@ -1,5 +1,6 @@
 import json
 import random
+import unicodedata
 
 import pytest
 
@@ -168,3 +169,17 @@ def test_no_layers(text):
 def test_bad_layers(text):
     with pytest.raises(ValueError, match=r"dense_layers, line 1.*Type"):
         parse_layers(text)
+
+
+def test_accents_are_normalised_one_at_a_time(monkeypatch):
+    """A long run of them takes quadratic time to put in order, during which no other thread runs."""
+    lengths, normalize = set(), unicodedata.normalize
+    monkeypatch.setattr(unicodedata, "normalize", lambda form, text: lengths.add(len(text)) or normalize(form, text))
+    with pytest.raises(ValueError, match="is not a window"):
+        parse_windows("\u0301\u0316" * 500)
+    assert lengths == {1}
+
+
+def test_text_that_grows_when_normalised_is_refused():
+    with pytest.raises(ValueError, match="Type plain letters"):
+        parse_windows("\ufdfa" * 49_000)

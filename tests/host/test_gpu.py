@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from patching import build, patch, sliding, twin
+from patching import SPARSE, adaptive, any_backend, build, patch, sliding, twin
 from reference import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -77,3 +77,76 @@ def test_inductor_around_our_kernels(reports):
     assert_a_kernel_ran(reports[0])
     assert relative_error(got, tiny.sample(model, steps=3)) < TOLERANCE[torch.float16]
     assert relative_error(got, tiny.sample(steps=3)) > 2 * TOLERANCE[torch.float16]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("wan_t2v", torch.float16), ("hunyuan", torch.bfloat16)], ids=str)
+def test_an_adaptive_run_repeats_with_parked_groups_and_leaves_nothing(name, dtype, monkeypatch, reports):
+    tiny = build(name, size=SIZE, dtype=dtype)
+    tiny.cfg = 3.0
+    model = adaptive(tiny, density=0.25, max_error=0.5)
+    stock = tiny.sample(steps=3)
+    before = allocated()
+    first = tiny.sample(model, steps=3)
+    assert allocated() == before
+    assert 0 < relative_error(first, stock) < 0.25
+    assert reports[0]["notices"] == []
+    assert "calls: adaptive sparse" in reports[0]["text"]
+    assert "plain PyTorch" not in reports[0]["text"]
+    monkeypatch.setattr("attention_backends.backends.sparse.guidance.MAX_DEVICE_BYTES", 0)
+    assert torch.equal(tiny.sample(model, steps=3), first)
+
+
+def test_no_adaptive_call_of_a_guided_run_waits_for_the_gpu(monkeypatch):
+    from attention_backends.nodes.routing.hook import Router
+
+    tiny, attend, watched = build("hunyuan_padded", size=SIZE, dtype=torch.bfloat16), Router.attend, []
+    tiny.cfg = 3.0
+    model = adaptive(tiny, density=0.25)
+    tiny.sample(model)  # trial launches do wait
+
+    def without_waiting(router, call):
+        if call.keys != tiny.tokens:
+            return attend(router, call)
+        watched.append(call.keys)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return attend(router, call)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Router, "attend", without_waiting)
+    monkeypatch.setattr("attention_backends.backends.sparse.guidance.MAX_DEVICE_BYTES", 20_000)  # parks one layer's
+    tiny.sample(model)
+    assert len(watched) == 8
+
+
+@pytest.mark.parametrize("chosen_by", ["node", "flag"])
+def test_peak_memory_beside_kitchens_int8_attention(chosen_by, monkeypatch, reports):
+    import comfy.ldm.modules.attention as attention
+
+    if not getattr(attention, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE", False):
+        pytest.skip("needs comfy-kitchen's int8 attention")
+    tiny = build("minimax_h3", size=(32, 64, 96), heads=56, dtype=torch.bfloat16)  # 49,152 video tokens
+    tiny.cfg, kitchen = 1.0, tiny.model.clone()
+    if chosen_by == "node":
+        kitchen.set_model_optimized_attention(attention.attention_comfy_kitchen_int8)
+    else:
+        monkeypatch.setattr("comfy.ldm.minimax.model.optimized_attention", attention.attention_comfy_kitchen_int8)
+
+    def peak(model):
+        tiny.sample(model)  # loads the model and compiles the kernels
+        before = allocated()
+        torch.cuda.reset_peak_memory_stats()
+        tiny.sample(model)
+        return torch.cuda.max_memory_allocated() - before
+
+    models = {"unpatched": kitchen, "auto": patch(kitchen)}
+    for backend in SPARSE:
+        settings = {"windows": "auto", "tile": "auto", "far_tiles": "summarize"} if backend == "sliding_tile" else {}
+        models[backend] = any_backend(backend, tiny, kitchen, density=0.1, start_percent=0.2, **settings)
+    peaks, copy_of_q = {name: peak(model) for name, model in models.items()}, tiny.tokens * 56 * 128 * 2
+    for name, size in peaks.items():
+        print(f"{name:<16}{size / 2**20:7.0f} MiB, {size / copy_of_q:.2f} copies of q")
+    assert all("Sparse steps: 1 of 2" in report["text"] for report in reports[2:])
+    assert peaks["auto"] <= 1.02 * peaks["unpatched"]
+    assert max(peaks[backend] for backend in SPARSE) <= peaks["unpatched"] + copy_of_q / 2

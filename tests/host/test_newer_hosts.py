@@ -4,35 +4,67 @@ import contextlib
 import types
 
 import pytest
+import torch
 
 from attention_backends.nodes.routing import hook
-from attention_backends.nodes.sliding_tile import tile_run
-from patching import Spy, assert_same, build, patch, sliding, twin, with_override
+from patching import SPARSE, Spy, any_backend, assert_same, build, patch, sliding, twin, with_override
 
 
-def test_our_work_stays_outside_recorded_allocations(monkeypatch):
-    """Newer hosts have `pause_malloc_graph`; a stand-in shows where it is entered."""
-    prefetch = pytest.importorskip("comfy.model_prefetch")
-    paused, seen = [], []
+@pytest.fixture
+def graph(monkeypatch):
+    """Newer hosts' `pause_malloc_graph` sets a flag on entry, and clears it on exit whatever it was before."""
+    prefetch, graph = pytest.importorskip("comfy.model_prefetch"), types.SimpleNamespace(is_paused=False)
 
-    @contextlib.contextmanager
-    def pause():
-        paused.append(True)
-        yield
-        paused.pop()
+    class Pause:
+        def __init__(self, sync=False):
+            self.sync = sync
 
-    def watch(name):
-        function = getattr(tile_run, name)
-        monkeypatch.setattr(tile_run, name, lambda *args: seen.append(len(paused)) or function(*args))
+        def __enter__(self):
+            graph.is_paused = True
 
-    monkeypatch.setattr(prefetch, "pause_malloc_graph", pause, raising=False)
-    watch("select_windows")
-    watch("sampled_error")
-    tiny, outside = build("wan_t2v"), []
-    other = with_override(tiny.model, lambda func, *args, **given: outside.append(len(paused)) or func(*args, **given))
-    tiny.sample(sliding(tiny, other, windows="auto"))
-    assert set(seen) == {1}
-    assert set(outside) == {0}
+        def __exit__(self, *error):
+            graph.is_paused = False
+
+    monkeypatch.setattr(prefetch, "pause_malloc_graph", Pause, raising=False)
+    yield graph
+    assert prefetch.pause_malloc_graph is Pause
+
+
+@pytest.mark.parametrize("host_pauses", [False, True])
+@pytest.mark.parametrize("backend", ["auto", "pytorch", *SPARSE])
+def test_our_work_is_unrecorded_and_the_pause_is_left_as_it_was_found(backend, host_pauses, graph):
+    """MiniMax H3's Fun ControlNet runs whole blocks inside a pause."""
+    import comfy.model_prefetch as prefetch
+
+    tiny, in_our_work, in_the_next, afterwards = build("minimax_h3"), set(), set(), set()
+
+    class WatchingOurWork(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.scaled_dot_product_attention and not is_passed_on:
+                in_our_work.add(graph.is_paused)
+            return func(*args, **kwargs or {})
+
+    def next_in_line(func, *args, **keywords):
+        in_the_next.add(graph.is_paused)
+        is_passed_on.append(True)
+        output = func(*args, **keywords)
+        is_passed_on.clear()
+        return output
+
+    def around_a_block(args, extra):
+        with prefetch.pause_malloc_graph() if host_pauses else contextlib.nullcontext(), WatchingOurWork():
+            output = extra["original_block"](args)
+            afterwards.add(graph.is_paused)
+        return output
+
+    is_passed_on = []
+    model = any_backend(backend, tiny, with_override(tiny.model, next_in_line), dense_layers="0")
+    for block in range(2):
+        model.set_model_patch_replace(around_a_block, "dit", "double_block", block)
+    tiny.sample(model)
+    assert afterwards == {host_pauses}
+    assert in_the_next == (set() if backend == "pytorch" else {host_pauses})
+    assert in_our_work == (set() if backend == "auto" else {True})
 
 
 @pytest.mark.parametrize(("backend", "keeps_chunked"), [("sliding_tile", False), ("auto", True)])

@@ -1,6 +1,7 @@
 """The nodes as users reach them: prompts sent to a running ComfyUI."""
 
 import asyncio
+import io
 import itertools
 import json
 import re
@@ -94,6 +95,7 @@ def test_a_node_that_feeds_two_samplers_shows_both_runs(server):
         ({"windows": "0,3,3"}, "line 1.*[Tt]ype"),
         ({"tile": "6,8"}, "tile.*6,8,8"),
         ({"dense_layers": "last"}, "dense_layers.*Type layers"),
+        ({"by_step": "0: dense"}, "by_step.*counted from 1"),
         ({"text_length": -5}, "text_length.*Type 0 to"),
     ],
     ids=str,
@@ -115,6 +117,76 @@ def test_other_mistakes_fail_at_our_node_before_sampling(options, node, message,
     failed_node, text = failure(server.run(sampling_prompt(**options)))
     assert failed_node == node
     assert re.search(message, text)
+
+
+def adaptive_prompt(size="5,24,28", **inputs):
+    prompt = sampling_prompt(size=size, backend="adaptive_sparse", cfg=2.0)
+    required = {"density": 0.5, "max_error": 0.0, "start_percent": 0.0, "end_percent": 1.0}
+    prompt["settings"] = {"class_type": "AdaptiveSparseSettings", "inputs": required | inputs}
+    prompt["patch"]["inputs"]["settings"] = ["settings", 0]
+    return prompt
+
+
+def test_adaptive_settings_reach_the_run_and_the_event_holds_the_report_as_data(server):
+    (report,) = reports_sent_for(server, adaptive_prompt(min_tokens=300, by_step="last: dense"))
+    assert (report["adaptive_sparse"]["settings_node"], report["sliding_tile"]) == ("settings", None)
+    (run,) = report["runs"]
+    assert {"topic": "Sparse steps", "finding": "1 of 2, from 1 to 1"} in run["facts"]
+    assert len(report["text"].splitlines()) == 1 + len(run["notices"]) + len(run["facts"])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"), [({"by_step": "1: fast"}, "is not a density"), ({"dense_layers": "x"}, "Type layers")]
+)
+def test_a_mistake_in_adaptive_settings_is_refused_when_queued(inputs, message, server):
+    with pytest.raises(Rejected, match=message):
+        server.queue(adaptive_prompt(**inputs))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "warnings"),
+    [(("3,8,8", "5,24,28"), [0, 0]), (("5,24,28", "3,8,10"), [0, 0]), (("3,8,12", "3,8,14"), [0, 1])],
+    ids=["small first", "small last", "both small"],
+)
+@pytest.mark.parametrize("backend", ["sliding_tile", "adaptive_sparse"])
+def test_two_stages_warn_only_if_neither_was_sparse(backend, sizes, warnings, server):
+    prompt = sampling_prompt(settings={}) if backend == "sliding_tile" else adaptive_prompt()
+    prompt["settings"]["inputs"]["min_tokens"] = 500
+    prompt["tiny"]["inputs"]["size"] = sizes[0]
+    _, height, width = map(int, sizes[1].split(","))
+    resize = {"upscale_method": "bilinear", "width": 8 * width, "height": 8 * height, "crop": "disabled"}
+    prompt["first"] = {"class_type": "KSampler", "inputs": dict(prompt["sampler"]["inputs"])}
+    prompt["resized"] = {"class_type": "LatentUpscale", "inputs": {"samples": ["first", 0], **resize}}
+    prompt["sampler"]["inputs"]["latent_image"] = ["resized", 0]
+    reports = reports_sent_for(server, prompt)
+    assert [len(report["notices"]) for report in reports] == warnings
+    assert "No call was sparse" in reports[1]["text"]  # the small stage still says so
+
+
+@pytest.mark.parametrize(
+    ("body", "answer"),
+    [
+        (json.dumps({"windows": "\u0301\u0316" * 24_500}), "is not a window"),
+        (json.dumps({"windows": [[1, 1, 1]] * 2_000_000}), "larger than 524,288 bytes"),
+        ('{"windows": ' + "[" * 100_000 + "]" * 100_000 + "}", "as one JSON object"),
+        ('{"grid": [1e999, 1, 1]}', "three whole numbers"),
+        ('{"heads": NaN}', "one as heads"),
+        ('{"dense_layers": 5}', "is not text"),
+        ("[]", "as one JSON object"),
+    ],
+    ids=["accents", "20 MB", "nested", "infinite grid", "no number", "no text", "no object"],
+)
+def test_the_preview_route_refuses_clearly(body, answer, server):
+    async def ask():
+        async with (
+            aiohttp.ClientSession() as session,
+            session.post(f"{server.url}/attention_backends/preview", data=io.BytesIO(body.encode())) as response,
+        ):
+            return response.status, await response.text()
+
+    status, text = asyncio.run(ask())
+    assert status < 500
+    assert answer in text
 
 
 def test_an_input_left_out_of_an_api_prompt_is_named(server):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from patching import assert_same, build, sliding, twin, with_lora, with_override
+from attention_backends.backends.contract import BackendError
+from patching import SPARSE, any_backend, assert_same, build, patch, sliding, twin, with_lora, with_override
 
 
 @pytest.fixture
@@ -72,3 +73,54 @@ def test_a_model_that_never_calls_the_hook_is_not_compiled_again_on_every_run(co
     tiny.sample(model, steps=1)
     assert len(compiled.graphs) == graphs
     assert all("never called" in report["text"] and "compiled again" not in report["text"] for report in reports)
+
+
+def with_compiled_blocks(model, graphs, **options):
+    """As KJNodes' TorchCompileModelAdvanced leaves a model, through ComfyUI's own helper."""
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+    model = model.clone()
+    keys = [f"diffusion_model.blocks.{index}" for index in range(len(model.model.diffusion_model.blocks))]
+    set_torch_compile_wrapper(model, lambda graph, _, **__: graphs.append(graph) or graph.forward, keys=keys, **options)
+    return model
+
+
+@pytest.mark.parametrize("backend", SPARSE)
+@pytest.mark.parametrize("name", ["wan_t2v", "minimax_h3"])
+def test_compiled_blocks_keep_their_layer_numbers(name, backend, compiled):
+    tiny = build(name)
+    model = any_backend(backend, tiny, with_compiled_blocks(tiny.model, compiled.graphs), dense_layers="0")
+    got = tiny.sample(model)
+    assert_same(got, tiny.sample(any_backend(backend, tiny, dense_layers="0")))
+    graphs = len(compiled.graphs)
+    tiny.sample(model)
+    assert len(compiled.graphs) == graphs > 0
+
+
+def test_more_compiled_blocks_make_no_more_graphs(compiled):
+    counts = []
+    for layers in (2, 5):
+        torch.compiler.reset()
+        tiny, graphs = build("wan_t2v", num_layers=layers), []
+        tiny.sample(sliding(tiny, with_compiled_blocks(tiny.model, graphs)), steps=1)
+        counts.append(len(graphs))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("backend", ["auto", "pytorch", *SPARSE])
+def test_with_fullgraph_the_model_runs_and_the_notice_says_to_turn_it_off(backend, compiled, reports):
+    tiny = build("wan_t2v", num_layers=1)
+    model = with_compiled_blocks(tiny.model, compiled.graphs, fullgraph=True)
+    assert_same(tiny.sample(patch(model, backend)), tiny.sample())
+    (notice,) = reports[0]["notices"]
+    assert "Turn fullgraph off" in notice
+    with pytest.raises(BackendError, match="Turn fullgraph off"):
+        tiny.sample(patch(model, backend, strict=True))
+
+
+def test_fullgraph_that_is_not_declared_fails_with_the_same_remedy(compiled):
+    tiny = build("wan_t2v", num_layers=1)
+    model = with_compiled_blocks(tiny.model, compiled.graphs, fullgraph=True)
+    del model.model_options["torch_compile_kwargs"]
+    with pytest.raises(BackendError, match="Turn fullgraph off"):
+        tiny.sample(patch(model))
