@@ -22,9 +22,9 @@ from random_models import build, collected_reports, sample_wan, start_host, wan_
 
 checkout.load_pack()
 
+from attention_backends.backends.sliding_tile.tile_run import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
 from attention_backends.nodes.attention_backend import AttentionBackendPatch
 from attention_backends.nodes.sliding_tile.tile_node import SlidingTileSettings
-from attention_backends.nodes.sliding_tile.tile_run import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
 
 TYPED_WINDOWS = ((3, 3, 5), (3, 3, 7))  # in turn over the heads: density 0.24 at 720p
 RUNS = ("auto", "typed", "default")

@@ -28,9 +28,9 @@ from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, PUBL
 from attention_backends.backends.sliding_tile.selection import select_windows
 from attention_backends.backends.sliding_tile.tile_call import TileCall
 from attention_backends.backends.sliding_tile.tile_fit import fit_tile
+from attention_backends.backends.sliding_tile.tile_run import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
 from attention_backends.backends.sparse import torch_kernels
 from attention_backends.backends.sparse.sampled_error import sampled_error
-from attention_backends.nodes.sliding_tile.tile_run import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
 from harness import HEAD_DIM, ON_GPU, Contender
 
 WINDOW = (3, 3, 3)

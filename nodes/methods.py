@@ -4,19 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..backends.adaptive.adaptive_run import AdaptiveRun
+from ..backends.adaptive.adaptive_settings import AdaptiveSettings
 from ..backends.contract import Call
+from ..backends.sliding_tile.tile_run import TileRun
+from ..backends.sliding_tile.tile_settings import TileSettings
 from ..backends.sparse.method import SparseRun
 from ..backends.sparse.sparse_settings import SparseSettings
 from .adaptive.adaptive_contender import adaptive_contender
 from .adaptive.adaptive_node import AdaptiveSparseSettings
-from .adaptive.adaptive_run import AdaptiveRun
-from .adaptive.adaptive_settings import AdaptiveSettings
 from .benchmark.contender import Contender
 from .benchmark.shape import AttentionShape
 from .sliding_tile.tile_contender import tile_contender
 from .sliding_tile.tile_node import SlidingTileSettings
-from .sliding_tile.tile_run import TileRun
-from .sliding_tile.tile_settings import TileSettings
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from ...backends.adaptive import adaptive_executors
 from ...backends.adaptive.adaptive_call import AdaptiveCall
+from ...backends.adaptive.adaptive_run import AdaptiveRun
+from ...backends.adaptive.adaptive_settings import AdaptiveSettings
 from ...backends.contract import Call
 from ..benchmark.contender import Contender, sparse_contender
 from ..benchmark.shape import AttentionShape
-from .adaptive_run import AdaptiveRun
-from .adaptive_settings import AdaptiveSettings
 
 
 def adaptive_contender(call: Call, shape: AttentionShape) -> Contender:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ...backends.adaptive.adaptive_settings import AdaptiveSettings
 from ...backends.sparse.by_step import parse_by_step
 from ...backends.sparse.layer_list import parse_layers
 from ..settings_inputs import SHARE, by_step_input, layer_inputs, percent_inputs, widget
-from .adaptive_settings import AdaptiveSettings
 
 
 class AdaptiveSparseSettings:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ...backends.sliding_tile.geometry import Thw, Tiling, TokenSequence, window_starts
+from ...backends.sliding_tile.tile_settings import TileSettings
 from ...backends.sliding_tile.windows import (
     MAX_HEADS,
     WindowSpec,
@@ -13,7 +14,6 @@ from ...backends.sliding_tile.windows import (
 )
 from ...backends.sparse.layer_list import parse_layers
 from .. import host
-from .tile_settings import TileSettings
 
 ROUTE = "/attention_backends/preview"
 EXAMPLE_GRID: Thw = (21, 45, 80)  # Wan at 720p and 81 frames, drawn until a run has shown the real grid

@@ -7,10 +7,10 @@ from ...backends.sliding_tile import executors
 from ...backends.sliding_tile.geometry import Tiling, TokenSequence
 from ...backends.sliding_tile.selection import select_windows
 from ...backends.sliding_tile.tile_call import TileCall
+from ...backends.sliding_tile.tile_run import TileRun
+from ...backends.sliding_tile.tile_settings import TileSettings
 from ..benchmark.contender import Contender, sparse_contender
 from ..benchmark.shape import AttentionShape
-from .tile_run import TileRun
-from .tile_settings import TileSettings
 
 
 def tile_contender(call: Call, shape: AttentionShape) -> Contender:

@@ -3,12 +3,12 @@
 from typing import Any
 
 from ...backends.sliding_tile.strategy import Strategy
+from ...backends.sliding_tile.tile_settings import TileSettings
 from ...backends.sliding_tile.windows import parse_tile, parse_windows
 from ...backends.sparse.by_step import parse_by_step
 from ...backends.sparse.layer_list import parse_layers
 from ..settings_inputs import SHARE, by_step_input, layer_inputs, percent_inputs, widget
 from .strategy_loader import STRATEGY_TYPE
-from .tile_settings import TileSettings
 
 MAX_TEXT_LENGTH = 65536
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ...backends.adaptive.layer_densities import Layer, Raise
-from ...backends.sparse.by_step import DENSE
-from ...backends.sparse.method import layer_name
-from ...backends.sparse.report import Fact
-from ...backends.sparse.typed_text import format_numbers
+from ..sparse.by_step import DENSE
+from ..sparse.method import layer_name
+from ..sparse.report import Fact
+from ..sparse.typed_text import format_numbers
 from .adaptive_settings import AdaptiveSettings
+from .layer_densities import Layer, Raise
 
 
 class AdaptiveRecord:

@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ...backends.contract import Call
-from ...backends.sliding_tile import executors
-from ...backends.sliding_tile.geometry import Thw, Tiling, TokenSequence, tiling_of
-from ...backends.sliding_tile.selection import select_windows
-from ...backends.sliding_tile.tile_call import TileCall
-from ...backends.sparse.head_places import HeadPlaces
-from ...backends.sparse.method import OUTSIDE_SCHEDULE, SparsePass, SparseRun, rows_by_prompt, rows_of
-from ...backends.sparse.model_call import ExpectedSequence, LayerCall, ModelCall
-from ...backends.sparse.report import Fact, Report
-from ...backends.sparse.sampled_error import sampled_error
-from ...backends.sparse.schedule import Schedule
+from ..contract import Call
+from ..sparse.head_places import HeadPlaces
+from ..sparse.method import OUTSIDE_SCHEDULE, SparsePass, SparseRun, rows_by_prompt, rows_of
+from ..sparse.model_call import ExpectedSequence, LayerCall, ModelCall
+from ..sparse.report import Fact, Report
+from ..sparse.sampled_error import sampled_error
+from ..sparse.schedule import Schedule
+from . import executors
+from .geometry import Thw, Tiling, TokenSequence, tiling_of
+from .selection import select_windows
+from .tile_call import TileCall
 from .tile_record import LayerWindows, TileRecord
 from .tile_settings import TileSettings
 

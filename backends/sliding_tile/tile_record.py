@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from ...backends.sliding_tile.geometry import DENSE_WINDOW, Thw, Tiling
-from ...backends.sliding_tile.windows import format_windows
-from ...backends.sparse.report import Fact, counted
+from ..sparse.report import Fact, counted
+from .geometry import DENSE_WINDOW, Thw, Tiling
 from .tile_settings import TileSettings
+from .windows import format_windows
 
 
 @dataclass(frozen=True)

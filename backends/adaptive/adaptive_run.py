@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ...backends.adaptive import adaptive_executors
-from ...backends.adaptive.adaptive_call import AdaptiveCall, Outcome
-from ...backends.adaptive.layer_densities import Layer, LayerDensities, root_mean_square
-from ...backends.contract import Call
-from ...backends.kernels.adaptive_constants import FEWEST_DRAWN, GROUP
-from ...backends.sparse.by_step import DENSE
-from ...backends.sparse.guidance import Role
-from ...backends.sparse.method import OUTSIDE_SCHEDULE, SHORT_SIDE, SparsePass, SparseRun, rows_by_prompt, rows_of
-from ...backends.sparse.model_call import LayerCall, ModelCall
-from ...backends.sparse.report import Fact, Report
-from ...backends.sparse.schedule import Schedule
+from ..contract import Call
+from ..kernels.adaptive_constants import FEWEST_DRAWN, GROUP
+from ..sparse.by_step import DENSE
+from ..sparse.guidance import Role
+from ..sparse.method import OUTSIDE_SCHEDULE, SHORT_SIDE, SparsePass, SparseRun, rows_by_prompt, rows_of
+from ..sparse.model_call import LayerCall, ModelCall
+from ..sparse.report import Fact, Report
+from ..sparse.schedule import Schedule
+from . import adaptive_executors
+from .adaptive_call import AdaptiveCall, Outcome
 from .adaptive_record import AdaptiveRecord
 from .adaptive_settings import AdaptiveSettings
+from .layer_densities import Layer, LayerDensities, root_mean_square
 
 NOT_SHARED = (
     "Some prompts could not share the first prompt's groups of queries, so guidance multiplies their attention error. "

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ...backends.sparse.sparse_settings import SparseSettings
+from ..sparse.sparse_settings import SparseSettings
 
 
 @dataclass(frozen=True, kw_only=True)

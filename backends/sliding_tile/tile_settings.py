@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from ...backends.sliding_tile.geometry import PUBLISHED_TILE, Thw
-from ...backends.sliding_tile.strategy import Strategy
-from ...backends.sliding_tile.tile_fit import fit_tile
-from ...backends.sliding_tile.windows import WindowSpec
-from ...backends.sparse.model_call import ModelSize
-from ...backends.sparse.sparse_settings import SparseSettings
+from ..sparse.model_call import ModelSize
+from ..sparse.sparse_settings import SparseSettings
+from .geometry import PUBLISHED_TILE, Thw
+from .strategy import Strategy
+from .tile_fit import fit_tile
+from .windows import WindowSpec
 
 
 @dataclass(frozen=True, kw_only=True)
