@@ -5,17 +5,13 @@ from typing import Any
 from ...backends.adaptive.adaptive_settings import AdaptiveSettings
 from ...backends.sparse.by_step import parse_by_step
 from ...backends.sparse.layer_list import parse_layers
-from ..settings_inputs import SHARE, by_step_input, layer_inputs, percent_inputs, widget
+from ..settings_node import SHARE, SettingsNode, by_step_input, layer_inputs, percent_inputs, widget
 
 
-class AdaptiveSparseSettings:
-    CATEGORY = "model/patch"
+class AdaptiveSparseSettings(SettingsNode):
     DESCRIPTION = "Density and schedule for an Attention Backend node that is set to adaptive_sparse."
     SEARCH_ALIASES = ("sparse attention", "attention density")
     RETURN_TYPES = ("ADAPTIVE_SPARSE_SETTINGS",)
-    RETURN_NAMES = ("settings",)
-    OUTPUT_TOOLTIPS = ("Link to the settings input of Attention Backend.",)
-    FUNCTION = "make_settings"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from ...backends.sliding_tile.tile_settings import TileSettings
 from ...backends.sliding_tile.windows import parse_tile, parse_windows
 from ...backends.sparse.by_step import parse_by_step
 from ...backends.sparse.layer_list import parse_layers
-from ..settings_inputs import SHARE, by_step_input, layer_inputs, percent_inputs, widget
+from ..settings_node import SHARE, SettingsNode, by_step_input, layer_inputs, percent_inputs, widget
 from .strategy_loader import STRATEGY_TYPE
 
 MAX_TEXT_LENGTH = 65536
@@ -22,14 +22,10 @@ def _check_text_length(text_length: int) -> int:
     return text_length
 
 
-class SlidingTileSettings:
-    CATEGORY = "model/patch"
+class SlidingTileSettings(SettingsNode):
     DESCRIPTION = "Windows and schedule for an Attention Backend node that is set to sliding_tile."
     SEARCH_ALIASES = ("STA", "sparse attention", "attention windows")
     RETURN_TYPES = ("SLIDING_TILE_SETTINGS",)
-    RETURN_NAMES = ("settings",)
-    OUTPUT_TOOLTIPS = ("Link to the settings input of Attention Backend.",)
-    FUNCTION = "make_settings"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:

@@ -68,6 +68,13 @@ def with_lora(model):
     return comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
 
 
+def with_first_layer_skipped(model):
+    """ComfyUI's skip-layer guidance: one more pass in each step."""
+    from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+
+    return SkipLayerGuidanceDiT().skip_guidance(model, 3.0, 0.0, 1.0, double_layers="0")[0]
+
+
 class Spy:
     """An override that changes nothing, and keeps each call's key count and keywords."""
 

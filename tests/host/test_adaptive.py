@@ -108,9 +108,11 @@ def test_a_query_always_reads_its_own_token(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["hunyuan_padded", "qwen_image"])
-def test_a_hidden_key_influences_nothing(name, monkeypatch):
+def test_a_hidden_key_influences_nothing(name, monkeypatch, adaptive_calls):
     tiny, to_call = large(name), HostCall.to_call
     first = tiny.sample(adaptive(tiny))
+    if adaptive_calls[0][0].dense.mask is None:
+        pytest.skip(f"this ComfyUI does not hide the padding of {name}")
 
     def with_wild_padding(host_call):
         call = to_call(host_call)

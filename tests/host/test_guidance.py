@@ -10,7 +10,7 @@ import reference
 import tiny_models
 from attention_backends.backends.sparse import guidance
 from attention_backends.nodes.routing.prompts import PromptOrder
-from patching import Spy, adaptive, assert_same, build, on_two_devices, plant
+from patching import Spy, adaptive, assert_same, build, on_two_devices, plant, with_first_layer_skipped
 from planted_heads import planted_heads
 
 SIZE = (5, 24, 28)
@@ -149,11 +149,9 @@ def test_a_prompt_outside_its_time_range_does_not_lead(adaptive_calls, reports):
 
 
 def test_skip_layer_guidance_follows_too(adaptive_calls, reports):
-    from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
-
     tiny = build("wan_t2v", size=SIZE)
     tiny.cfg = 1.0
-    tiny.sample(adaptive(tiny, SkipLayerGuidanceDiT.execute(tiny.model, 3.0, 0.0, 1.0, double_layers="0").args[0]))
+    tiny.sample(adaptive(tiny, with_first_layer_skipped(tiny.model)))
     assert (shared(adaptive_calls), reports[0]["notices"]) == ([None, None, 1, None, None, 4], [])
 
 

@@ -20,6 +20,7 @@ from patching import (
     sliding,
     twin,
     twin_of_several,
+    with_first_layer_skipped,
     with_lora,
 )
 
@@ -116,10 +117,8 @@ def test_a_step_cache_skips_the_same_steps_as_without_us(cache_comes_first, repo
 
 
 def test_skip_layer_guidance_makes_extra_calls_with_the_right_layers(reports):
-    from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
-
     tiny = build("wan_t2v")
-    model = SkipLayerGuidanceDiT.execute(tiny.model, 3.0, 0.0, 1.0, double_layers="0").args[0]
+    model = with_first_layer_skipped(tiny.model)
     want = twin(tiny, model, windows_at=lambda call, _: head_windows(tiny) if call % 3 else None)
     assert_same(tiny.sample(sliding(tiny, model, dense_layers="0")), tiny.sample(want))
     assert "4 calls: sliding tiles" in reports[0]["text"]

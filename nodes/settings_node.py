@@ -1,4 +1,4 @@
-"""The inputs that the settings nodes of all sparse methods have."""
+"""What the settings nodes of all sparse methods have in common."""
 
 from typing import Any
 
@@ -7,6 +7,13 @@ from ..backends.sparse.sparse_settings import SparseSettings
 Input = tuple[Any, dict[str, Any]]
 
 SHARE = {"min": 0.0, "max": 1.0, "step": 0.01}
+
+
+class SettingsNode:
+    CATEGORY = "model/patch"
+    RETURN_NAMES = ("settings",)
+    OUTPUT_TOOLTIPS = ("Link to the settings input of Attention Backend.",)
+    FUNCTION = "make_settings"
 
 
 def widget(kind: str | list[str], default: Any, tooltip: str, **options: Any) -> Input:
