@@ -60,22 +60,26 @@ class AttentionBackendPatch:
         settings: SparseSettings | None = None,
         unique_id: str | None = None,
     ) -> tuple[Any]:
-        notices = []
-        if settings is not None and (owner := method_of(settings)).run.name != backend:
-            unused = (
-                f"{owner.settings_title} do nothing with backend {backend}. Choose {owner.run.name}, or unlink them."
-            )
-            if strict:
-                raise ValueError(unused)
-            notices.append(unused)
-            settings = None
-        if backend in METHODS:
-            settings = settings or METHODS[backend].defaults
-            settings.check_fit(describe(model.get_model_object("diffusion_model")).size)
-        dense = None if backend == AUTO or backend in METHODS else BACKENDS[backend]
-        if dense is not None and (lack := dense.unavailable(model.load_device)) is not None:
-            if strict:
-                raise BackendError(f"{backend} cannot run on this machine. {lack} Or turn strict off to use auto.")
-            notices.append(f"{backend} cannot run on this machine, so auto ran instead. {lack}")
-            dense = None
-        return (Patch(backend, dense, settings, strict, tuple(notices), NodeReports(unique_id)).install(model),)
+        return (decide_patch(model, backend, strict, settings, NodeReports(unique_id)).install(model),)
+
+
+def decide_patch(
+    model: Any, backend: str, strict: bool, settings: SparseSettings | None, reports: NodeReports
+) -> Patch:
+    notices = []
+    if settings is not None and (owner := method_of(settings)).run.name != backend:
+        unused = f"{owner.settings_title} do nothing with backend {backend}. Choose {owner.run.name}, or unlink them."
+        if strict:
+            raise ValueError(unused)
+        notices.append(unused)
+        settings = None
+    if backend in METHODS:
+        settings = settings or METHODS[backend].defaults
+        settings.check_fit(describe(model.get_model_object("diffusion_model")).size)
+    dense = None if backend == AUTO or backend in METHODS else BACKENDS[backend]
+    if dense is not None and (lack := dense.unavailable(model.load_device)) is not None:
+        if strict:
+            raise BackendError(f"{backend} cannot run on this machine. {lack} Or turn strict off to use auto.")
+        notices.append(f"{backend} cannot run on this machine, so auto ran instead. {lack}")
+        dense = None
+    return Patch(backend, dense, settings, strict, tuple(notices), reports)

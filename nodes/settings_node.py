@@ -14,6 +14,10 @@ class SettingsNode:
     RETURN_NAMES = ("settings",)
     OUTPUT_TOOLTIPS = ("Link to the settings input of Attention Backend.",)
     FUNCTION = "make_settings"
+    settings_type: type[SparseSettings]
+
+    def make_settings(self, unique_id: str | None = None, **inputs: Any) -> tuple[SparseSettings]:
+        return (self.settings_type.from_inputs(node_id=unique_id, **inputs),)
 
 
 def widget(kind: str | list[str], default: Any, tooltip: str, **options: Any) -> Input:

@@ -1,8 +1,10 @@
 """Adaptive sparse attention over a sampling run: each call's density, groups and exact tokens."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +31,7 @@ NOT_SHARED = (
 
 class AdaptiveRun(SparseRun[AdaptiveSettings]):
     name = "adaptive_sparse"
+    settings_type = AdaptiveSettings
     routine_reasons = frozenset({OUTSIDE_SCHEDULE, SHORT_SIDE})
 
     def __init__(self, settings: AdaptiveSettings, schedule: Schedule, report: Report, strict: bool) -> None:
@@ -107,15 +110,28 @@ class AdaptivePass(SparsePass[AdaptiveRun]):
 
     def finish(self) -> None:
         run = self.run
-        for each in self.measured:
-            for clip, density, head_errors in zip(each.clips, each.density.tolist(), each.error.tolist(), strict=True):
-                run.layer_densities.add_errors(clip, each.layer, each.asked, head_errors)
-                error = root_mean_square(head_errors)
-                with run.lock:
-                    run.densities.append(density)
-                    run.errors[each.layer].append(error)
-                    run.record.add(self.step, each.layer, density, error)
+        for (_, layer, clip, asked), (densities, head_errors) in self._figures_of_all_ranks().items():
+            run.layer_densities.add_errors(clip, layer, asked, head_errors)
+            density, error = fmean(densities), root_mean_square(head_errors)
+            with run.lock:
+                run.densities.append(density)
+                run.errors[layer].append(error)
+                run.record.add(self.step, layer, density, error)
         self.measured.clear()
+
+    def _figures_of_all_ranks(self) -> dict[tuple[int, Layer, int, float], tuple[list[float], list[float]]]:
+        """`max_error` judges all of a layer's heads, so every rank raises the layers that one process would."""
+        own = [
+            ((number, each.layer, clip, each.asked), density, head_errors)
+            for number, each in enumerate(self.measured)
+            for clip, density, head_errors in zip(each.clips, each.density.tolist(), each.error.tolist(), strict=True)
+        ]
+        joined: dict[Any, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+        for figures in self.model_call.ranks.gather(own) if self.is_scheduled else [own]:
+            for call, density, head_errors in figures:
+                joined[call][0].append(density)
+                joined[call][1].extend(head_errors)
+        return joined
 
     def _whole_call(self, dense: Call, call: LayerCall, layer: Layer) -> AdaptiveCall:
         """The seed comes from the step and the layer alone, so the prompts of a step draw the same random numbers."""

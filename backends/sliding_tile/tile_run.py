@@ -30,6 +30,7 @@ NOT_VIDEO = "not video self-attention"
 
 class TileRun(SparseRun[TileSettings]):
     name = "sliding_tile"
+    settings_type = TileSettings
     routine_reasons = frozenset({NOT_VIDEO, OUTSIDE_SCHEDULE})
 
     def __init__(self, settings: TileSettings, schedule: Schedule, report: Report, strict: bool) -> None:
@@ -66,7 +67,8 @@ class TilePass(SparsePass[TileRun]):
         self.sequence = sequence
         self.samples_error = (self.step - min(run.sparse_steps.copy(), default=self.step)) % STEPS_PER_ERROR_SAMPLE == 0
         self.strategy_row = 0 if strategy is None else strategy.row_at(run.schedule.progress(model_call.sigma))
-        self.head_places = HeadPlaces(self.model.heads)
+        self.own_heads = model_call.ranks.own_heads(self.model.heads)
+        self.head_places = HeadPlaces(len(self.own_heads))
         self.has_counted_text = False
         self.errors: list[tuple[int, Tensor]] = []
 
@@ -89,7 +91,8 @@ class TilePass(SparsePass[TileRun]):
         qk_8bit = run.settings.qk_8bit and not call.needs_full_precision
         if run.settings.qk_8bit and not qk_8bit:
             run.report.note("qk_8bit was not used for calls that the model marks as needing full precision.")
-        heads, prompts = self.head_places.place(layer, dense.q), self.model_call.prompts
+        place, prompts = self.head_places.place(layer, dense.q), self.model_call.prompts
+        heads = self.own_heads[place.start : place.stop]
         # Each clip of each prompt has its own windows, so that none depends on what shares its batch. ComfyUI batches
         # prompts by the memory that is free, and spreads them over threads.
         clips = [
@@ -125,8 +128,8 @@ class TilePass(SparsePass[TileRun]):
 
     def _not_video(self, call: LayerCall, layer: int | None) -> str | None:
         sequence, tokens = self.sequence, call.keys
-        is_some_heads = call.heads < self.model.heads and layer is not None
-        if (call.heads != self.model.heads and not is_some_heads) or sequence.head_dim not in (None, call.head_dim):
+        is_some_heads = call.heads < len(self.own_heads) and layer is not None
+        if (call.heads != len(self.own_heads) and not is_some_heads) or sequence.head_dim not in (None, call.head_dim):
             return NOT_VIDEO
         fits = sequence.sides(tokens) is not None
         if call.queries != tokens:

@@ -1,13 +1,25 @@
 """The settings of sliding tiles, as plain data."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..sparse.model_call import ModelSize
 from ..sparse.sparse_settings import SparseSettings
 from .geometry import PUBLISHED_TILE, Thw
 from .strategy import Strategy
 from .tile_fit import fit_tile
-from .windows import WindowSpec
+from .windows import WindowSpec, parse_tile, parse_windows
+
+MAX_TEXT_LENGTH = 65536
+
+
+def check_text_length(text_length: int) -> int:
+    if not -1 <= text_length <= MAX_TEXT_LENGTH:
+        raise ValueError(
+            f"text_length: {text_length} is not a number of text tokens. "
+            f"Type 0 to {MAX_TEXT_LENGTH}, or -1 to follow the model's own mask."
+        )
+    return text_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +31,21 @@ class TileSettings(SparseSettings):
     summarize: bool = True
     qk_8bit: bool = False
     strategy: Strategy | None = None
+
+    @classmethod
+    def input_names(cls) -> list[str]:
+        return ["far_tiles" if name == "summarize" else name for name in super().input_names()]
+
+    @classmethod
+    def from_inputs(
+        cls, *, windows: Any = "auto", tile: Any = "auto", far_tiles: str = "summarize", **inputs: Any
+    ) -> SparseSettings:
+        if far_tiles not in ("summarize", "drop"):
+            raise ValueError(f"far_tiles: {far_tiles!r} is no choice. Use 'summarize' or 'drop'.")
+        check_text_length(inputs.get("text_length", cls.text_length))
+        return super().from_inputs(
+            windows=parse_windows(windows), tile=parse_tile(tile), summarize=far_tiles == "summarize", **inputs
+        )
 
     @property
     def window_source(self) -> str:

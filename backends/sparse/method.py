@@ -33,6 +33,7 @@ class SparseRun(ABC, Generic[SettingsT]):
     """
 
     name: ClassVar[str]  # as in the dropdown
+    settings_type: ClassVar[type[SparseSettings]]
     routine_reasons: ClassVar[frozenset[str]]  # calls stay dense for these in any run, so they explain nothing
 
     def __init__(self, settings: SettingsT, schedule: Schedule, report: Report, strict: bool) -> None:
@@ -75,6 +76,17 @@ class SparseRun(ABC, Generic[SettingsT]):
     def mean_error(self) -> float | None:
         error = fmean(self.layer_errors().values() or [math.nan])
         return error if math.isfinite(error) else None
+
+    def why_never_sparse(self, unexplained: str) -> str | None:
+        """With the remedy. `unexplained` is the host's guess for sparse steps in which no call was turned away."""
+        if self.sparse_steps:
+            return None
+        if self.reached_schedule:
+            reasons = {reason for _, reason in self.report.calls} - self.routine_reasons
+            return f"No call was sparse: {'; '.join(sorted(reasons)) or unexplained}"
+        if self.misses_whole_schedule:  # of two chained samplers, one may well have no sparse step
+            return "No call was sparse: no step lies between start_percent and end_percent. Set them wider apart."
+        return None
 
     def layer_errors(self) -> dict[int | None, float]:
         return {layer: fmean(errors) for layer, errors in self.errors.items()}

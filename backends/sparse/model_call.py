@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ..contract import Call
 from .guidance import Role
+from .ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class ModelCall:
     doubt: str | None  # why the tokens cannot be taken to lie on that grid
     sigma: float
     prompts: tuple[Prompt, ...]
+    ranks: Ranks = ALONE
 
 
 class LayerCall(Protocol):

@@ -42,13 +42,17 @@ class RunningLayer(threading.local):
     def number(self) -> int | None:
         return self._entered[-1] if self._entered else None
 
-    def watch(self, layers: Mapping[Module, int]) -> list[RemovableHandle]:
+    def forget(self) -> None:
+        """An interrupt skips the hooks that would leave the layer."""
+        self._entered.clear()
+
+    def watch(self, layers: Mapping[Module, int], *, within_blocks: bool = True) -> list[RemovableHandle]:
         """A block's attention modules are watched too, since a patch that replaces the block still calls them."""
         numbers = {
             module: layer
             for block, layer in layers.items()
             for module in block.modules()
-            if module is block or is_attention(module)
+            if module is block or (within_blocks and is_attention(module))
         }
 
         # Traced, these would keep the number of the first block that was compiled.

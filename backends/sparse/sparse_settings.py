@@ -1,8 +1,10 @@
 """The settings that every sparse method has: which steps, layers and sizes are sparse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
-from .by_step import StepRule
+from .by_step import StepRule, parse_by_step
+from .layer_list import parse_layers
 from .model_call import ModelSize
 
 
@@ -26,6 +28,16 @@ class SparseSettings:
                 f"start_percent {self.start_percent} and end_percent {self.end_percent} are no part of the schedule. "
                 "Type two numbers from 0 to 1 with the start first, such as 0.2 and 1.0."
             )
+
+    @classmethod
+    def input_names(cls) -> list[str]:
+        """Those of the method's settings node."""
+        return [field.name for field in fields(cls) if field.name != "node_id"]
+
+    @classmethod
+    def from_inputs(cls, *, by_step: str = "", dense_layers: str = "", **inputs: Any) -> "SparseSettings":
+        """From those inputs, as people type them."""
+        return cls(by_step=parse_by_step(by_step), dense_layers=parse_layers(dense_layers), **inputs)
 
     def check_fit(self, model: ModelSize) -> None:
         """Raises ValueError if these settings were made for another model."""

@@ -11,6 +11,7 @@ from ..settings_node import SHARE, SettingsNode, by_step_input, layer_inputs, pe
 class AdaptiveSparseSettings(SettingsNode):
     DESCRIPTION = "Density and schedule for an Attention Backend node that is set to adaptive_sparse."
     SEARCH_ALIASES = ("sparse attention", "attention density")
+    settings_type = AdaptiveSettings
     RETURN_TYPES = ("ADAPTIVE_SPARSE_SETTINGS",)
 
     @classmethod
@@ -53,28 +54,3 @@ class AdaptiveSparseSettings(SettingsNode):
         except ValueError as error:
             return str(error)
         return True
-
-    def make_settings(
-        self,
-        density: float = AdaptiveSettings.density,
-        max_error: float = AdaptiveSettings.max_error,
-        start_percent: float = AdaptiveSettings.start_percent,
-        end_percent: float = AdaptiveSettings.end_percent,
-        by_step: str = "",
-        dense_layers: str = "",
-        min_tokens: int = AdaptiveSettings.min_tokens,
-        eight_bit: bool = AdaptiveSettings.eight_bit,
-        unique_id: str | None = None,
-    ) -> tuple[AdaptiveSettings]:
-        settings = AdaptiveSettings(
-            density=density,
-            max_error=max_error,
-            start_percent=start_percent,
-            end_percent=end_percent,
-            by_step=parse_by_step(by_step),
-            dense_layers=parse_layers(dense_layers),
-            min_tokens=min_tokens,
-            eight_bit=eight_bit,
-            node_id=unique_id,
-        )
-        return (settings,)

@@ -42,10 +42,4 @@ def why_no_effect(
         )
     if is_named_backend and "" not in reasons:
         return f"{choice} could take none of this model's calls. The report gives the reasons."
-    if sparse is None or sparse.sparse_steps:
-        return None
-    if sparse.reached_schedule:
-        return f"No call was sparse: {'; '.join(sorted(reasons - sparse.routine_reasons)) or TAKEN_ELSEWHERE}"
-    if sparse.misses_whole_schedule:  # of two chained samplers, one may well have no sparse step
-        return "No call was sparse: no step lies between start_percent and end_percent. Set them wider apart."
-    return None
+    return None if sparse is None else sparse.why_never_sparse(TAKEN_ELSEWHERE)

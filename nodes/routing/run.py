@@ -42,6 +42,9 @@ class Patch:
     notices: tuple[str, ...]
     reports: NodeReports
 
+    def start_run(self, guider: Any, sigmas: Tensor) -> "Run":
+        return Run(self, guider, sigmas)
+
     def install(self, model: Any) -> Any:
         from comfy.patcher_extension import WrappersMP
 
@@ -49,7 +52,7 @@ class Patch:
         def outer_sample(
             sample: Any, noise: Tensor, latent_image: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any
         ) -> Tensor:
-            return Run(self, sample.class_obj, sigmas).during(
+            return self.start_run(sample.class_obj, sigmas).during(
                 lambda: sample(noise, latent_image, sampler, sigmas, *args, **kwargs)
             )
 
@@ -63,6 +66,9 @@ class Patch:
 
 
 class Run:
+    router_type = Router
+    sparse_host_type = SparseHost
+
     def __init__(self, patch: Patch, guider: Any, sigmas: Tensor) -> None:
         self.patch = patch
         self.patcher = guider.model_patcher
@@ -80,7 +86,7 @@ class Run:
         self.prompt_order: PromptOrder | None = None
         if (settings := patch.settings) is not None:
             schedule = Schedule(sigmas.tolist(), self.patcher.get_model_object("model_sampling").percent_to_sigma)
-            self.sparse = SparseHost(method_of(settings).run(settings, schedule, self.report, patch.strict))
+            self.sparse = self.sparse_host_type(method_of(settings).run(settings, schedule, self.report, patch.strict))
             if self.sparse.run.shares_plans:
                 self.prompt_order = PromptOrder(guider, settings.min_tokens)
         self.expects_calls = len(sigmas) > 1
@@ -151,7 +157,7 @@ class Run:
         given = transformer_options or {}
         with role.running() if role else nullcontext():
             sparse = self.sparse.start(module, x, t, all_conds, given, role) if self.sparse else None
-            router = Router(self.report, self.dense, sparse.attend if sparse else None)
+            router = self.router_type(self.report, self.dense, sparse.attend if sparse else None)
             options = router.install(given)
             self.other_override = router.other_override
             # Each attempt gets a copy, since models write their block number into the options.

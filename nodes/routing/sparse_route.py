@@ -40,8 +40,13 @@ class SparseHost:
         self._follow_sigmas(options)
         sequence, doubt = network.sequence(x.shape, conds)
         doubt = doubt or _reordering(options)
-        sparse = self.run.start(ModelCall(network.size, sequence, doubt, float(sigma.max()), prompts_of(options, role)))
+        sparse = self.start_pass(
+            ModelCall(network.size, sequence, doubt, float(sigma.max()), prompts_of(options, role))
+        )
         return None if sparse is None else SparseRoute(sparse, network, self._running)
+
+    def start_pass(self, model_call: ModelCall) -> SparsePass[Any] | None:
+        return self.run.start(model_call)
 
     def release(self) -> None:
         for hook in self._hooks:

@@ -2,29 +2,18 @@
 
 from typing import Any
 
-from ...backends.sliding_tile.strategy import Strategy
-from ...backends.sliding_tile.tile_settings import TileSettings
+from ...backends.sliding_tile.tile_settings import MAX_TEXT_LENGTH, TileSettings, check_text_length
 from ...backends.sliding_tile.windows import parse_tile, parse_windows
 from ...backends.sparse.by_step import parse_by_step
 from ...backends.sparse.layer_list import parse_layers
 from ..settings_node import SHARE, SettingsNode, by_step_input, layer_inputs, percent_inputs, widget
 from .strategy_loader import STRATEGY_TYPE
 
-MAX_TEXT_LENGTH = 65536
-
-
-def _check_text_length(text_length: int) -> int:
-    if not -1 <= text_length <= MAX_TEXT_LENGTH:
-        raise ValueError(
-            f"text_length: {text_length} is not a number of text tokens. "
-            f"Type 0 to {MAX_TEXT_LENGTH}, or -1 to follow the model's own mask."
-        )
-    return text_length
-
 
 class SlidingTileSettings(SettingsNode):
     DESCRIPTION = "Windows and schedule for an Attention Backend node that is set to sliding_tile."
     SEARCH_ALIASES = ("STA", "sparse attention", "attention windows")
+    settings_type = TileSettings
     RETURN_TYPES = ("SLIDING_TILE_SETTINGS",)
 
     @classmethod
@@ -95,43 +84,10 @@ class SlidingTileSettings(SettingsNode):
         """Runs when the workflow is queued. A linked input has no value yet, and is checked in `make_settings`."""
         try:
             parse_windows(windows or "")
-            _check_text_length(text_length or 0)
+            check_text_length(text_length or 0)
             parse_tile(tile or "")
             parse_layers(dense_layers or "")
             parse_by_step(by_step or "")
         except ValueError as error:
             return str(error)
         return True
-
-    def make_settings(
-        self,
-        windows: str = "auto",
-        text_length: int = TileSettings.text_length,
-        density: float = TileSettings.density,
-        start_percent: float = TileSettings.start_percent,
-        end_percent: float = TileSettings.end_percent,
-        tile: str = "auto",
-        far_tiles: str = "summarize",
-        dense_layers: str = "",
-        min_tokens: int = TileSettings.min_tokens,
-        qk_8bit: bool = TileSettings.qk_8bit,
-        strategy: Strategy | None = None,
-        by_step: str = "",
-        unique_id: str | None = None,
-    ) -> tuple[TileSettings]:
-        settings = TileSettings(
-            windows=parse_windows(windows),
-            text_length=_check_text_length(text_length),
-            density=density,
-            start_percent=start_percent,
-            end_percent=end_percent,
-            by_step=parse_by_step(by_step),
-            tile=parse_tile(tile),
-            summarize=far_tiles == "summarize",
-            dense_layers=parse_layers(dense_layers),
-            min_tokens=min_tokens,
-            qk_8bit=qk_8bit,
-            strategy=strategy,
-            node_id=unique_id,
-        )
-        return (settings,)
