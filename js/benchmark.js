@@ -4,7 +4,7 @@ import { html } from "./dom.js";
 import { Panel } from "./panel.js";
 import { watchResults } from "./results.js";
 
-const MAX_HEIGHT = 480;
+const MAX_HEIGHT = 600;
 
 function timedRow(row, slowest) {
   const bar = html("i", { class: `ab-bar ab-${row.kind}`, style: `width: ${(100 * row.seconds) / slowest}%` });

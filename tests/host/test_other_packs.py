@@ -1,12 +1,12 @@
 """Nodes that skip, split, reorder, replace or replay. Those of other packs are small imitations of what they do."""
 
-import sys
 import types
 
 import pytest
 import torch
 
 import tiny_models
+from attention_backends.backends.sliding_tile import tile_run
 from patching import (
     SPARSE,
     adaptive,
@@ -211,9 +211,7 @@ class OnItsOwnCard(torch.Tensor):
 
 
 def test_layers_on_two_cards_each_report_their_error(monkeypatch, reports):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("attention_backends.nodes") and hasattr(module, "sampled_error"):
-            monkeypatch.setattr(module, "sampled_error", lambda *_: torch.tensor(0.25).as_subclass(OnItsOwnCard))
+    monkeypatch.setattr(tile_run, "sampled_error", lambda *_: torch.tensor(0.25).as_subclass(OnItsOwnCard))
     tiny = build("wan_t2v")
     tiny.sample(sliding(tiny), steps=1)
     assert reports[0]["sliding_tile"]["error"] == 0.25

@@ -126,7 +126,7 @@ def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server
     editor.save_as(name)
     saved = server.request(f"/userdata/workflows%2F{name}.json")
     assert stored_values(saved) == stored_values(workflow_before)
-    for kind, widgets in (("SlidingTileSettings", 10), ("AttentionBackendPatch", 2)):
+    for kind, widgets in (("SlidingTileSettings", 11), ("AttentionBackendPatch", 2)):
         assert len(stored_values(saved)[kind][0]) == widgets
     assert "attention_" not in json.dumps([saved, prompt_before])
 
