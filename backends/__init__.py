@@ -1,6 +1,7 @@
 """Attention for PyTorch tensors. Needs PyTorch alone, and raises where the nodes would fall back."""
 
 from .adaptive.adaptive_functions import adaptive_attention, group_queries
+from .apply import apply
 from .caches import release_memory
 from .contract import BackendError
 from .dense.functions import attention, varlen_attention
@@ -9,6 +10,7 @@ from .sliding_tile.library import choose_windows, sliding_tile_attention, video_
 __all__ = [
     "BackendError",
     "adaptive_attention",
+    "apply",
     "attention",
     "choose_windows",
     "group_queries",

@@ -16,6 +16,7 @@ MAY_IMPORT = {
     "sparse": {"kernels", "dense"},
     "sliding_tile": {"kernels", "dense", "sparse"},
     "adaptive": {"kernels", "dense", "sparse"},
+    "patching": {"dense", "sparse"},
 }
 
 

@@ -1,0 +1,1 @@
+"""What `apply` needs: a torch module or a diffusers pipeline as a host of the backends."""

@@ -1,0 +1,180 @@
+"""One sampling run of a patched target, and each call of a denoiser within it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from ..caches import release_memory
+from ..contract import BackendError
+from ..dense import auto
+from ..dense.functions import backend_for
+from ..dense.table import BACKENDS
+from ..sparse.guidance import Guidance
+from ..sparse.method import SparsePass, SparseRun
+from ..sparse.model_call import ModelCall, Prompt
+from ..sparse.ranks import ALONE
+from ..sparse.report import Fact, Report, Summary
+from ..sparse.running_layer import RunningLayer
+from ..sparse.sparse_settings import SparseSettings
+from .context_parallel import exchanged_places, ulysses_ranks
+from .denoisers import Denoiser, Inputs
+from .sdpa_call import SdpaCall
+from .step_clocks import Moment, stacked_prompts
+
+SDPA = "the model's own call"
+NOT_SEEN = (
+    "never reached the patch, which sees only calls of torch.nn.functional.scaled_dot_product_attention. "
+    "In diffusers, keep the native attention backend and the default processors."
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What `apply` was asked for."""
+
+    name: str  # as in the node's dropdown
+    strict: bool
+    method: type[SparseRun[Any]] | None
+    settings: SparseSettings | None
+    notices: tuple[str, ...] = ()
+
+
+class ModuleRun:
+    """On one thread."""
+
+    def __init__(self, choice: Choice) -> None:
+        self.choice = choice
+        self.report = Report()
+        for notice in choice.notices:
+            self.report.warn(notice)
+        self.is_finished = True
+        self.most_keys: dict[Denoiser, int] = {}
+        # What a method learns of one denoiser's layers says nothing of another's.
+        self._sparse: dict[Denoiser, SparseRun[Any]] = {}
+        self._guidance = Guidance()
+        self._step = 0
+        self._passes = self._passes_before = 0  # in this step, and in the one before
+
+    def start_sparse(
+        self, denoiser: Denoiser, moment: Moment, model_call: ModelCall, inputs: Inputs
+    ) -> SparsePass[Any] | None:
+        """The method's pass, if there is one. `model_call` gets its prompts here."""
+        choice = self.choice
+        if moment.step != self._step:
+            # Whether the pipeline will call again for another prompt cannot be known.
+            self._guidance = Guidance(has_later_passes=True)
+            self._step, self._passes, self._passes_before = moment.step, 0, self._passes
+        self._passes += 1
+        if choice.method is None:
+            return None
+        if denoiser not in self._sparse:
+            self._sparse[denoiser] = choice.method(choice.settings, moment.schedule, self.report, choice.strict)
+        for run in self._sparse.values():
+            run.schedule = moment.schedule
+        # In diffusers the positive prompt is the first to be run, and the last of a batch.
+        roles = [self._guidance.role(denoiser) for _ in range(stacked_prompts(inputs))]
+        prompts = [Prompt((self._passes, place), role.leads, role) for place, role in enumerate(roles)]
+        return self._sparse[denoiser].start(replace(model_call, prompts=tuple(reversed(prompts))))
+
+    def end_step_if_last(self, moment: Moment) -> None:
+        """Frees the memory before the VAE needs it."""
+        if moment.steps_left == 0 and self._passes >= self._passes_before:
+            self.warn_of_no_effect()
+            release_memory()
+            if self._passes_before:
+                self.release()
+
+    def release(self) -> None:
+        self._guidance.drop_plans()
+
+    def summary(self) -> Summary:
+        facts = [
+            Fact(", ".join(filter(None, (denoiser.name * (len(self._sparse) > 1), fact.topic))), fact.finding)
+            for denoiser, run in list(self._sparse.items())
+            for fact in run.facts()
+        ]
+        return self.report.summary(self.choice.name, self.is_finished, *facts)
+
+    def warn_of_no_effect(self) -> None:
+        report, runs = self.report, list(self._sparse.values())
+        if not report.calls:
+            return
+        if self.choice.name in BACKENDS and report.calls_to(SDPA) == report.calls.total():
+            report.warn(f"{self.choice.name} could take none of this model's calls. The report gives the reasons.")
+        if runs and not any(run.sparse_steps for run in runs):
+            run = max(runs, key=lambda run: run.reached_schedule)
+            if why := run.why_never_sparse(f"its self-attention {NOT_SEEN}"):
+                report.warn(why)
+
+
+class DenoiserCall:
+    def __init__(
+        self, run: ModuleRun, denoiser: Denoiser, inputs: Inputs, moment: Moment | None, running: RunningLayer
+    ) -> None:
+        """Without a moment, the call is dense."""
+        self._run, self._denoiser, self._moment, self._running = run, denoiser, moment, running
+        self._tokens = tokens = denoiser.tokens(inputs)
+        self._ranks = ulysses_ranks(denoiser.network) if run.choice.method else ALONE
+        self._sparse: SparsePass[Any] | None = None
+        if moment is not None:
+            model_call = ModelCall(denoiser.size, tokens.sequence, tokens.doubt, moment.sigma, (), self._ranks)
+            self._sparse = run.start_sparse(denoiser, moment, model_call, inputs)
+        run.most_keys.setdefault(denoiser, 0)
+
+    def attend(self, call: SdpaCall) -> Tensor:
+        most_keys, reason = self._run.most_keys, ""
+        most_keys[self._denoiser] = max(most_keys[self._denoiser], call.k.size(-2) if not call.k.is_nested else 1)
+        if (refusal := call.why_only_sdpa()) is not None:
+            return self._leave_to_sdpa(call, refusal)
+        if self._sparse is not None:
+            self._note_exchange(call)
+            outcome = "it is causal" if call.is_causal else self._sparse.attend(call, self._running.number)
+            if isinstance(outcome, Tensor):
+                return call.restore(outcome)
+            reason = outcome
+        return self._attend_densely(call, reason)
+
+    def end(self, has_returned: bool) -> None:
+        run, denoiser, sequence = self._run, self._denoiser, self._tokens.sequence
+        run.is_finished = has_returned and not (self._moment and self._moment.steps_left)
+        if not has_returned:
+            run.release()
+            self._running.forget()
+            return
+        if self._sparse is not None:
+            self._sparse.finish()
+        # Cross-attention or a text refiner may still have reached it.
+        if run.most_keys[denoiser] < (math.prod(sequence.grid_thw) if sequence else 1):
+            run.report.warn(f"The attention of {denoiser.name} {NOT_SEEN}")
+        if self._moment is not None:
+            run.end_step_if_last(self._moment)
+
+    def _note_exchange(self, call: SdpaCall) -> None:
+        ranks, streams, heads = self._ranks, self._tokens.streams, self._denoiser.size.heads
+        if ranks.count == 1 or call.heads != len(replace(ranks, own=0).own_heads(heads)):
+            return
+        call.empty_heads = call.heads - len(ranks.own_heads(heads))
+        if streams and call.queries == call.keys == sum(streams):
+            call.places = exchanged_places(streams, ranks.count, call.q.device)
+
+    def _attend_densely(self, call: SdpaCall, reason: str) -> Tensor:
+        name = self._run.choice.name
+        is_named = name in BACKENDS
+        if is_named and (lack := BACKENDS[name].unavailable(call.q.device)) is not None:
+            raise BackendError(f"{name} cannot run on {call.q.device}. {lack}")
+        try:
+            dense = call.as_given()
+            backend = backend_for(name if is_named else "auto", dense)
+        except (ValueError, BackendError) as refusal:
+            return self._leave_to_sdpa(call, str(refusal))
+        self._run.report.count(backend.describe(dense) if is_named else auto.describe(backend, dense), reason)
+        return backend.attend(dense)
+
+    def _leave_to_sdpa(self, call: SdpaCall, refusal: str) -> Tensor:
+        choice = self._run.choice
+        if choice.strict and choice.name != "auto":
+            raise BackendError(f"{choice.name} cannot compute this call, and strict is on: {refusal}")
+        self._run.report.count(SDPA, refusal)
+        return call.run_sdpa()
