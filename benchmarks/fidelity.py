@@ -1,6 +1,6 @@
 """Error against density on real attention: `python benchmarks/fidelity.py VIDEO`. See docs/accuracy.md.
 
-Needs `transformers` and `av`. The peer's row needs `comfy-kitchen`, and the 8-bit row needs `triton`.
+Needs `transformers` and `av`. The peers need `comfy-kitchen`, the 8-bit row `triton`, and the chart `matplotlib`.
 """
 # ruff: noqa: E402
 
@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fidelity_capture import GRID_THW, LAYERS, MODEL, capture, read_clip
+from fidelity_capture import GRID_THW, LARGE_GRID_THW, LAYERS, MODEL, capture, read_clip
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when a kernel is defined
@@ -24,6 +24,9 @@ import checkout
 
 checkout.load_pack()
 
+import fidelity_race
+from attention_backends.backends.adaptive import adaptive_executors
+from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
 from attention_backends.backends.checks import make_call
 from attention_backends.backends.sliding_tile.geometry import Thw, Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.library import choose_windows, video_attention
@@ -45,7 +48,7 @@ class Comparison:
     """The heads of one call, and their dense output in float32."""
 
     def __init__(self, qkv: Tensor, device: torch.device) -> None:
-        exact = qkv[:, None].to(device).contiguous()
+        exact = qkv[:, None].to(device, torch.float32).contiguous()
         self.dense = torch.nn.functional.scaled_dot_product_attention(exact[0], exact[1], exact[2])
         self.q, self.k, self.v = exact.half() if device.type == "cuda" else exact
 
@@ -89,6 +92,13 @@ class Comparison:
         output = attend_portable(TileCall(call, chosen.tiling, chosen.windows, summarize=True, qk_8bit=True))
         return self.report("auto, summarize, qk_8bit", chosen, output)
 
+    def adaptive(self, density: float) -> float:
+        call = AdaptiveCall(make_call(self.q, self.k, self.v), density, GRID_THW)
+        outcome = adaptive_executors.choose(call).attend(call)
+        error, sampled = self.error(outcome.output), outcome.error.square().mean().sqrt()
+        print(f"| adaptive | | {outcome.density.item():.4f} | {error:.3f} | {sampled:.3f} |", flush=True)
+        return error
+
     def sol_attn(self, density: float) -> float:
         """Head by head, as its CPU version holds all scores. Its band around the diagonal comes on top of `density`."""
         from comfy_kitchen import sol_attn
@@ -102,11 +112,11 @@ class Comparison:
         return error
 
 
-def load_capture(video: Path, cache: Path | None, device: torch.device) -> Tensor:
-    clip = read_clip(video)
+def load_capture(video: Path, grid: Thw, cache: Path | None, device: torch.device) -> Tensor:
+    clip = read_clip(video, grid)
     if cache is None:
         return capture(clip, device)
-    saved = cache / f"{hashlib.sha256(video.read_bytes()).hexdigest()[:16]}.pt"
+    saved = cache / f"{hashlib.sha256(video.read_bytes()).hexdigest()[:16]}-{grid[0]}.pt"
     if not saved.exists():
         cache.mkdir(parents=True, exist_ok=True)
         torch.save(capture(clip, device), saved.with_suffix(".part"))
@@ -124,6 +134,8 @@ def is_installed(module: str, package: str, purpose: str) -> bool:
 def compare_methods(heads: Comparison, quick: bool, has_peer: bool) -> None:
     windows, densities = ([MAIN_WINDOW], [MAIN_DENSITY]) if quick else (FIXED_WINDOWS, DENSITIES)
     print("| Method | Tile | Density | Error | Sampled error |\n|---|---|---|---|---|")
+    for density in densities:
+        heads.adaptive(density)
     fixed = {window: heads.fixed(window) for window in windows}
     for density in densities:
         heads.auto(density, "drop")
@@ -145,15 +157,23 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="a folder that keeps the captured tensors (680 MB a video)")
     parser.add_argument("--quick", action="store_true", help=f"density {MAIN_DENSITY} only, and no 8-bit row")
     parser.add_argument("--by-layer", action="store_true", help="one call for each layer, with all its 16 heads")
+    parser.add_argument("--chart", type=Path, help="on a GPU: error against time at 73,728 tokens, drawn to this file")
     options = parser.parse_args()
-    if not all(is_installed(package, package, "The benchmark") for package in ("av", "transformers")):
+    if options.chart and not torch.cuda.is_available():
+        parser.error("--chart needs a GPU, since Spark-Attn has no CPU version. Leave it out for the errors alone.")
+    needed = ["av", "transformers", *(("comfy_kitchen", "matplotlib") if options.chart else ())]
+    if not all(is_installed(module, module.replace("_", "-"), "The benchmark") for module in needed):
         sys.exit(1)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    grid = LARGE_GRID_THW if options.chart else GRID_THW
     try:
-        captured = load_capture(options.video, options.cache, device)
+        captured = load_capture(options.video, grid, options.cache, device)
     except ValueError as error:
         parser.error(str(error))
-    print(f"{MODEL} on {options.video.name}, grid {'x'.join(map(str, GRID_THW))}, {device.type}\n")
+    print(f"{MODEL} on {options.video.name}, grid {'x'.join(map(str, grid))}, {device.type}\n")
+    if options.chart:
+        fidelity_race.race(captured.flatten(1, 2)[:, ::2], grid, options.chart)
+        return
     has_peer = is_installed("comfy_kitchen", "comfy-kitchen", "The peer's row")
     if options.by_layer:  # as in a model, where only the heads of one layer share a budget
         for layer, qkv in zip(LAYERS, captured.unbind(1), strict=True):

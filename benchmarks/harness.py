@@ -24,6 +24,7 @@ HEAD_DIM = 128
 CHECKED_ROWS = 61
 ROUNDS = 3
 BURST_SECONDS = 0.4
+WAN_480P, WAN_720P = (21, 30, 52), (21, 45, 80)  # grids at 81 frames
 
 Contender = Callable[[], object]
 

@@ -23,11 +23,12 @@ from random_models import build, collected_reports, sample_wan, start_host, wan_
 checkout.load_pack()
 
 from attention_backends.backends.sliding_tile.tile_run import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
+from attention_backends.nodes.adaptive.adaptive_node import AdaptiveSparseSettings
 from attention_backends.nodes.attention_backend import AttentionBackendPatch
 from attention_backends.nodes.sliding_tile.tile_node import SlidingTileSettings
 
 TYPED_WINDOWS = ((3, 3, 5), (3, 3, 7))  # in turn over the heads: density 0.24 at 720p
-RUNS = ("auto", "typed", "default")
+RUNS = ("auto", "typed", "default", "adaptive")
 DENSE_STEPS = 2  # they all cost the same
 
 
@@ -53,6 +54,12 @@ def seconds_per_step(model: Any, grid_thw: tuple[int, int, int], steps: int) -> 
 def sliding_tiles(model: Any, **inputs: Any) -> Any:
     (settings,) = SlidingTileSettings().make_settings(start_percent=0.0, min_tokens=0, **inputs)
     return AttentionBackendPatch().patch(model, "sliding_tile", strict=True, settings=settings)[0]
+
+
+def adaptive(model: Any) -> Any:
+    """Random weights attend to noise, on which `max_error` would rightly raise the density."""
+    (settings,) = AdaptiveSparseSettings().make_settings(start_percent=0.0, min_tokens=0, max_error=0.0)
+    return AttentionBackendPatch().patch(model, "adaptive_sparse", strict=True, settings=settings)[0]
 
 
 def main() -> None:
@@ -82,6 +89,7 @@ def main() -> None:
         "auto": ("auto (dense)", AttentionBackendPatch().patch(model, "auto")[0], DENSE_STEPS),
         "typed": ("typed windows, drop", sliding_tiles(model, windows=typed, far_tiles="drop"), options.steps),
         "default": ("auto windows, summarize", sliding_tiles(model), options.steps),
+        "adaptive": ("adaptive sparse", adaptive(model), options.steps),
     }
 
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}, {dtype}")
@@ -92,8 +100,9 @@ def main() -> None:
     for name, patched, steps in (runs[run] for run in options.runs):
         with collected_reports() as reports:
             seconds = seconds_per_step(patched, grid, steps)
-        density = (reports[-1]["sliding_tile"] or {}).get("density", 1.0)
-        calls = reports[-1]["text"].splitlines()[1]
+        report = reports[-1]
+        density = (report["sliding_tile"] or report["adaptive_sparse"] or {}).get("density", 1.0)
+        calls = next(fact["finding"] for fact in report["runs"][-1]["facts"] if fact["topic"].endswith("calls"))
         print(f"{name:<25}{1000 * seconds:>10.1f}{unpatched / seconds:>7.2f}{density:>9.3f}  {calls}", flush=True)
 
 

@@ -31,7 +31,7 @@ from attention_backends.backends.sliding_tile.tile_fit import fit_tile
 from attention_backends.backends.sliding_tile.tile_run import STEPS_PER_ERROR_SAMPLE, STEPS_PER_SELECTION
 from attention_backends.backends.sparse import torch_kernels
 from attention_backends.backends.sparse.sampled_error import sampled_error
-from harness import HEAD_DIM, ON_GPU, Contender
+from harness import HEAD_DIM, ON_GPU, WAN_480P, WAN_720P, Contender
 
 WINDOW = (3, 3, 3)
 MIXED_WINDOWS = (
@@ -48,7 +48,6 @@ MIXED_WINDOWS = (
 )
 INT8_TOLERANCE = 2e-2
 OURS = "ours"
-WAN_480P, WAN_720P = (21, 30, 52), (21, 45, 80)
 
 
 def sparse_call(grid: Thw, heads: int, windows: Sequence[Thw] = (WINDOW,), text: int = 0) -> TileCall:

@@ -51,21 +51,26 @@ def _by_key(keys, bias, count):
     listed = bias > -math.inf
     keys = torch.where(listed, keys, count).long()
     times = torch.zeros(len(keys), count + 1, device=keys.device).scatter_add_(1, keys, listed.float())
-    assert times.max() == 1, "a list holds a key twice"
+    assert times.max() <= 1, "a list holds a key twice"
     return torch.full_like(times, -math.inf).scatter_(1, keys, bias.float())[:, :count]
 
 
 def _in_triton(name, adaptive):
     heads = []
 
-    def kernel(clip, slots):
-        KERNELS[name](clip, slots)
+    def kernel(clip, items):
+        KERNELS[name](clip, items)
         given = clip.arguments
-        for slot in range(slots):
-            head, entries = given["first_head"] + slot, given["lists"][slot]
-            inside = torch.arange(entries.shape[1], device=entries.device) < given["list_blocks"][slot, :, None] * 128
-            bias = torch.where(inside & (entries >= 0), (entries >> 21) / 64 * math.log(2), -math.inf)
-            bias = _by_key(entries % 2**21, bias, adaptive.keys) + (given["key_bias"] if given["masked_keys"] else 0)
+        for slot in range((items - given["long_programs"]) // clip.groups):
+            head, entries, blocks = (
+                given["first_head"] + slot,
+                given["lists"][slot],
+                given["list_blocks"][slot, :, None],
+            )
+            inside = torch.arange(entries.shape[1], device=entries.device) < blocks * 128
+            bias = torch.where(inside & (entries >= 0), (entries >> 21) / 8 * math.log(2), -math.inf)
+            bias = _by_key(entries % 2**21, bias, adaptive.keys).masked_fill(blocks == 0, 0)  # a full list reads all
+            bias += given["key_bias"] if given["masked_keys"] else 0
             members = given["members"][head].long()
             heads.append(HeadLists(members, bias, given["out"][head][members]))
 
@@ -73,23 +78,23 @@ def _in_triton(name, adaptive):
 
 
 def _in_torch(adaptive):
-    heads, attend = [], torch_attention.attend_lists
+    members, biases, sampled, attend = [], [], [], torch_attention.attend_lists
 
-    class Drawer(torch_drawing.HeadDrawer):
+    class Drawer(torch_drawing.Drawer):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            heads.append((self.members, [], []))
+            members.extend(self.members)
 
-    def attend_lists(q, kv, keys, bias, scale):
-        heads[-1][1].append(_by_key(keys, bias, adaptive.keys))
-        heads[-1][2].append(attend(q, kv, keys, bias, scale))
-        return heads[-1][2][-1]
+    def attend_lists(rows, kv, keys, bias, scale):
+        attend(rows, kv, keys, bias, scale)
+        biases.append(_by_key(keys, bias, adaptive.keys))
+        sampled.append(rows.clone())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch_attention, "HeadDrawer", Drawer)
+        patch.setattr(torch_attention, "Drawer", Drawer)
         patch.setattr(torch_attention, "attend_lists", attend_lists)
         outcome = torch_attention.attend_in_torch(adaptive)
-    return outcome, [HeadLists(members, torch.cat(bias), torch.cat(sampled)) for members, bias, sampled in heads]
+    return outcome, list(map(HeadLists, members, *(torch.cat(x).chunk(len(members)) for x in (biases, sampled))))
 
 
 def with_lists(name, call, density=0.4, **options):

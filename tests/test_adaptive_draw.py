@@ -41,12 +41,12 @@ def test_keys_come_up_as_often_as_their_chances_say(device, name):
 @pytest.mark.parametrize("is_full", [False, True])
 def test_every_part_of_the_sequence_is_represented_also_in_a_full_list(device, name, is_full, monkeypatch):
     if is_full:
-        monkeypatch.setattr(triton_drawing, "segment_capacity", lambda adaptive: 25)
-    call = clustered(device, 1500)
+        monkeypatch.setattr(triton_drawing, "list_room", lambda adaptive: 6)
+    call = clustered(device, 1540)
     outcome, (lists,) = with_lists(name, replace(call, q=call.q * 0.1), 0.5)
     assert (stands_for(lists, 6) - 1).abs().max() < 0.12
     if is_full and name != "PLAIN":  # whose lists are always just full
-        assert (lists.bias > -math.inf).sum(1).max() <= 128 + 16 * 25
+        assert (lists.bias == 0).all(1).any() and outcome.density > 0.6
     else:
         assert outcome.density.item() == pytest.approx(0.5, rel=0.05)
 

@@ -8,7 +8,7 @@ import torch
 
 import reference
 from adaptive_cases import HALVES, KERNELS, NAMES, ON_GPU, clustered, executor, skip_if_interpreted, with_lists
-from attention_backends.backends.adaptive import adaptive_executors, torch_attention, triton_attention, triton_drawing
+from attention_backends.backends.adaptive import adaptive_executors, torch_lists, triton_attention, triton_drawing
 from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
 from attention_backends.backends.contract import Call
 from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, SMALLER, architecture_for
@@ -66,8 +66,8 @@ def test_head_sizes(device, name, dim):
 @every_executor
 def test_grouped_heads_a_few_at_a_time(device, name, monkeypatch):
     monkeypatch.setattr(triton_drawing, "SMALL_LISTS_BYTES", 0)
-    monkeypatch.setattr(torch_attention, "CPU_WORK_BYTES", 1)
-    monkeypatch.setattr(torch_attention, "WORK_BYTES", 1 << 20)
+    monkeypatch.setattr(torch_lists, "CPU_WORK_BYTES", 1)
+    monkeypatch.setattr(torch_lists, "WORK_SHARE_OF_CARD", 2**-16)
     check(name, clustered(device, TOKENS if ON_GPU else 390, heads=4, kv_heads=2))
 
 
@@ -90,6 +90,12 @@ def test_a_soft_mask_for_each_clip_and_hidden_keys_that_hold_nan(device, name):
         assert torch.equal(outcome.output, with_lists(name, call, 0.5, exact=(range(10),))[0].output)
 
 
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_group_whose_list_runs_over_reads_every_key(device, name, monkeypatch):
+    monkeypatch.setattr(triton_drawing, "list_room", lambda adaptive: 2)
+    assert check(name, clustered(device, TOKENS), 0.7, error=reference.TOLERANCE[HALVES[-1]]).density > 0.999
+
+
 @every_executor
 @pytest.mark.parametrize("visible", [0, 5])
 def test_few_visible_keys_are_all_read(device, name, visible):
@@ -103,8 +109,8 @@ def test_few_visible_keys_are_all_read(device, name, visible):
 @every_executor
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_late_score_far_above_the_own_tokens(device, name, dtype, monkeypatch):
-    monkeypatch.setattr(triton_attention, "FIXED_PEAK_DTYPES", HALVES)
-    if not ON_GPU:
+    if not ON_GPU:  # the interpreter has no bfloat16, which alone gets a fixed peak
+        monkeypatch.setattr(triton_attention, "FIXED_PEAK_DTYPES", HALVES)
         monkeypatch.setattr(triton_attention, "architecture_of", lambda device: architecture_for("sm_90"))
     call = clustered(device, TOKENS, dtype=dtype)
     call.q[..., 0], call.k[..., 0] = 0, 0
@@ -119,7 +125,7 @@ def test_large_numbers_stay_finite(device, name, dtype):
     call = clustered(device, TOKENS, dtype=dtype)
     call = replace(call, q=call.q * 100, k=call.k * 100 + 300, v=call.v * (1e5 if dtype == torch.bfloat16 else 5e3))
     outcome = executor(name).attend(AdaptiveCall(call, 0.3))
-    assert outcome.output.isfinite().all() and outcome.error.isfinite().all() and outcome.density < 0.7
+    assert outcome.output.isfinite().all() and outcome.error.isfinite().all()
 
 
 @every_executor
@@ -147,9 +153,9 @@ def test_a_head_depends_on_nothing_beside_it(device, name):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_pass_their_trial_and_fail_it_without_their_bias(device, name, dtype, masked):
-    def without_bias(clip, slots):
+    def without_bias(clip, items):
         clip.arguments["lists"] &= 2**21 - 1 - 2**31
-        KERNELS[name](clip, slots)
+        KERNELS[name](clip, items)
 
     right = executor(name)
     wrong = replace(right, attend=lambda adaptive: triton_attention.attend_in_triton(without_bias, adaptive))

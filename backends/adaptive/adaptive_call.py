@@ -78,9 +78,13 @@ class AdaptiveCall:
         return max(round(self.density * self.ordinary_keys) - GROUP * len(self.own_shifts), FEWEST_DRAWN)
 
     @property
+    def listed_keys(self) -> int:
+        return self.drawn_keys + GROUP * len(self.own_shifts) + self.exact_keys
+
+    @property
     def is_dense(self) -> bool:
         """Whether the lists would hold every key."""
-        return self.drawn_keys + GROUP * len(self.own_shifts) >= self.ordinary_keys or not self.dense.q.numel()
+        return self.listed_keys >= self.keys or not self.dense.q.numel()
 
     def density_of(self, pairs: Tensor) -> Tensor:
         """The share of all pairs, given those of a head's ordinary queries."""

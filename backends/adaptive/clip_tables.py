@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.adaptive_constants import GROUP, SEGMENTS
+from ..kernels.adaptive_constants import GROUP
 from ..kernels.launch import COMPILE_OPTIONS, LOG2_E, head_constants, unit_strides
 from .adaptive_call import AdaptiveCall
 from .torch_sampling import seed_offset
@@ -31,8 +31,7 @@ class Clip:
         self.adaptive, self.device, self.heads = adaptive, call.q.device, call.q.shape[1]
         self.groups, self.query_count = adaptive.group_count, adaptive.ordinary_queries
         self.long_items = 1 + -(-(adaptive.queries - self.query_count) // GROUP)
-        segment_blocks = -(-adaptive.keys // (SEGMENTS * GROUP))
-        self.slots = SEGMENTS * segment_blocks * GROUP
+        self.key_blocks = -(-adaptive.keys // GROUP)
         self.arguments: dict[str, Any] = head_constants(call.q.shape[3])
         self.width: int = self.arguments["WIDTH"]
         self.step = min(128, 16384 // self.width)  # rows that a kernel takes at a time
@@ -45,13 +44,13 @@ class Clip:
             masked_keys=0 if biases is None else adaptive.keys,
             all_queries=adaptive.queries, query_count=self.query_count, all_keys=adaptive.keys,
             key_count=adaptive.ordinary_keys, groups=self.groups, long_items=self.long_items,
-            segment_blocks=segment_blocks, segment_slots=segment_blocks * GROUP, heads_per_kv=call.heads_per_kv,
-            is_square=int(adaptive.is_square), own_shift=adaptive.own_shifts[-1], own_blocks=len(adaptive.own_shifts),
+            key_blocks=self.key_blocks, heads=self.heads, heads_per_kv=call.heads_per_kv,
+            placed_keys=self.query_count if adaptive.is_square else 0, own_shift=adaptive.own_shifts[-1],
             seed=seed_offset(adaptive.seed), scale=call.scale * LOG2_E, STEP=self.step,
-            keys=self.new(self.slots, dtype=torch.int32), slot_keys=self.new(self.slots, dtype=torch.int32),
+            keys=self.new(self.key_blocks * GROUP, dtype=torch.int32),
             long_rows=self.new(self.long_items + 1, GROUP, dtype=torch.int32),
         )  # fmt: skip
-        self.launch(index_tokens, (max(self.slots // GROUP, self.long_items + 1),))
+        self.launch(index_tokens, (max(self.key_blocks, self.long_items + 1),))
         self.launch(summarise_heads, (self.heads, 3), warps=8)
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -1,32 +1,29 @@
-"""Adaptive attention in plain PyTorch, for any device: gather each group's keys, and attend to them densely."""
+"""Adaptive attention in plain PyTorch, for any device, a few heads at a time."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..chunks import head_chunks
+from ..chunks import head_chunks, ungrouped
 from ..contract import Call
-from ..kernels.adaptive_constants import CHECK_ROWS, GROUP, SHRINK_TOLERANCE, SKETCH
+from ..kernels.adaptive_constants import CHECK_ROWS, GROUP, SAMPLES, SHRINK_TOLERANCE, SKETCH
+from ..kernels.launch import kernel_ready
 from ..masks import key_bias
 from ..sparse.torch_kernels import attend_boxes
 from .adaptive_call import AdaptiveCall, Outcome
 from .grid_order import order_by_place
 from .groups import Groups, order_of
-from .torch_drawing import HeadDrawer
+from .torch_drawing import Drawer
 from .torch_grouping import group_heads
+from .torch_lists import at_once, attend_lists, gathered_form, widened
 from .torch_sampling import spread_sample
 
-# For the heads that are grouped together, the groups that draw together, and their gathered keys and values.
-# An accelerator needs this much to be kept busy. A CPU is fastest within its cache.
-WORK_BYTES = 512 << 20
-CPU_WORK_BYTES = 8 << 20
 
-
-def _at_once(x: Tensor, count: int, bytes_each: int) -> int:
-    """Equal parts of `count` things that each fit."""
-    most = max(1, (CPU_WORK_BYTES if x.is_cpu else WORK_BYTES) // bytes_each)
-    return math.ceil(count / math.ceil(count / most))
+def _heads_at_once(q: Tensor, bytes_each: int) -> int:
+    """A CPU gains nothing from batches, and single heads round alike however they arrive."""
+    return 1 if q.is_cpu else at_once(q, q.shape[1], bytes_each + SAMPLES * q.shape[3] * 16)
 
 
 def group_in_torch(adaptive: AdaptiveCall) -> Groups:
@@ -34,88 +31,86 @@ def group_in_torch(adaptive: AdaptiveCall) -> Groups:
     queries, keys, bias = queries[: adaptive.ordinary_queries], keys[: adaptive.ordinary_keys], key_bias(call)
     by_place = order_by_place(adaptive, queries)
     numbers = queries.new_empty(*call.q.shape[:2], len(queries), dtype=torch.int16)
-    # A CPU gains nothing from batches, and single heads round alike however they arrive.
-    at_once = 1 if call.q.is_cpu else _at_once(call.q, call.q.shape[1], len(queries) * SKETCH * 24)
-    for heads, chunk in head_chunks(call, at_once):
+    for heads, chunk in head_chunks(call, _heads_at_once(call.q, len(queries) * SKETCH * 10)):
         for clip, (q, k) in enumerate(zip(chunk.q, chunk.k, strict=True)):
             numbers[clip, heads] = group_heads(q, k, queries, keys, None if bias is None else bias[clip], by_place)
     return Groups(numbers)
 
 
-def attend_lists(q: Tensor, kv: Tensor, keys: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """Each group of `q` (groups, queries, dim) reads its row of `keys` from `kv` (tokens, 2, dim)."""
-    bias = bias - bias.amax(1, keepdim=True).nan_to_num(neginf=0)  # 16 bits are finest near zero
-    step, outputs = _at_once(q, len(q), keys.shape[1] * kv[0].nbytes), []
-    for queries, rows, row_bias in zip(q.split(step), keys.split(step), bias.split(step), strict=True):
-        k, v = kv.index_select(0, rows.flatten()).unflatten(0, rows.shape)[:, None].unbind(3)
-        outputs.append(attend_boxes(queries[:, None], k, v, scale, row_bias)[:, 0])
-        del k, v  # before the next gather, which would double the peak
-    return torch.cat(outputs)
-
-
-def _exact_rows(q: Tensor, drawer: HeadDrawer, scale: float) -> Tensor:
-    """Plain products, since a fused kernel would leave most of a GPU idle on one head's few queries."""
-    outputs = []
-    for queries in q.split(_at_once(q, len(q), len(drawer.k) * 8)):
-        scores = queries.float() * scale @ drawer.k.T
-        if drawer.bias is None:
-            outputs.append(scores.softmax(1) @ drawer.v)
-        else:
-            outputs.append(scores.add_(drawer.bias).softmax(1).masked_fill_(drawer.bias == -math.inf, 0) @ drawer.v)
-    return torch.cat(outputs)
+def _exact_rows(heads: Call, checked: Tensor, exact: Tensor, bias: Tensor | None) -> Tensor:
+    """(heads, rows, dim): the check, which begins with a query of zeros, then the exact queries."""
+    q = heads.q.index_select(2, torch.cat([checked[:1], checked, exact]))
+    q[:, :, 0] = 0
+    if bias is not None:
+        k, v = (x.masked_fill((bias == -math.inf)[:, None], 0) for x in (heads.k, heads.v))
+        heads = replace(heads, k=k, v=v)
+    return attend_boxes(q, heads.k, heads.v, heads.scale, None if bias is None else bias[None])[0]
 
 
 def _share(wanted: Tensor, offered: Tensor, slack: float = 0.0) -> Tensor:
-    """How much of `offered` comes nearest to `wanted`, from 0 to 1."""
-    return ((wanted * offered).sum() / offered.square().sum().clamp(min=1e-30) + slack).clamp(0, 1)
+    """For each head: how much of `offered` comes nearest to `wanted`, from 0 to 1."""
+    overlap, square = ((x * offered).sum((1, 2), keepdim=True) for x in (wanted, offered))
+    return (overlap / (square + 1e-30) + slack).clamp(0, 1)
 
 
-def _corrected(sampled: Tensor, missed: Tensor, places: Tensor, checks: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and its error. The exact rows say how far to trust what was missed, and then the whole."""
-    mean, exact = checks[0], checks[1:]
-    output = sampled.addcmul_(missed, _share(exact - sampled[places], missed[places]))
-    output = output.lerp_(mean, 1 - _share(exact - mean, output[places] - mean, SHRINK_TOLERANCE))
-    return output, (output[places] - exact).norm() / exact.norm().clamp(min=1e-30)
+def _correct(sampled: Tensor, missed_value: Tensor, missed_weight: Tensor, places: Tensor, checks: Tensor) -> Tensor:
+    """In place, as `kernels.correct_output` does. Returns each head's error that is left at the check's `places`."""
+    mean, exact = checks.float().tensor_split([1], 1)
+    head, group = torch.arange(len(places), device=places.device)[:, None], places // GROUP
+    rows = sampled[head, group, places % GROUP].float()
+    missed = missed_value[head, group] - missed_weight[head, group] * rows
+    correction = _share(exact - rows, missed)
+    deviation = rows + correction * missed - mean
+    trust = _share(exact - mean, deviation, SHRINK_TOLERANCE)
+    shift, factor = torch.lerp(mean, correction * missed_value, trust), trust * (1 - correction * missed_weight)
+    torch.addcmul(shift[:, :, None], sampled, factor[:, :, None], out=sampled)
+    return (mean + trust * deviation - exact).norm(dim=(1, 2)) / (exact.norm(dim=(1, 2)) + 1e-30)
 
 
-def _attend_head(
-    adaptive: AdaptiveCall, head: Call, ranked: tuple[Tensor, Tensor], numbers: Tensor, bias: Tensor | None, out: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Fills `out`. Returns the pairs that its ordinary queries computed, and their error."""
-    q, kv = head.q[0, 0], torch.stack([head.k[0, 0], head.v[0, 0]], 1)
-    if bias is not None:
-        kv.masked_fill_((bias == -math.inf)[:, None, None], 0)  # a weight of zero does not cancel a NaN
-    order = order_of(numbers)
-    drawer = HeadDrawer(adaptive, (q, *kv.unbind(1)), ranked, order, bias)
-    groups, count = len(drawer.members), len(order)
-    sampled, missed = q.new_empty(2, groups, GROUP, q.shape[1], dtype=torch.float32)
-    listed = q.new_empty(groups, dtype=torch.float32)
-    step = _at_once(q, groups, adaptive.keys * 8)
-    for part in (slice(first, first + step) for first in range(0, groups, step)):
-        draw = drawer.draw(part)
-        sampled[part] = attend_lists(q[drawer.members[part]], kv, draw.keys, draw.bias, head.scale)
-        torch.addcmul(
-            draw.missed_value[:, None], sampled[part], draw.missed_weight[:, None], value=-1, out=missed[part]
-        )
-        listed[part] = (draw.bias > -math.inf).sum(1)
+def _attend_groups(drawer: Drawer, heads: Call, rows: Tensor) -> list[Tensor]:
+    """`rows` holds each group's queries, and is left with their attention over its list.
 
-    members, places = drawer.members.flatten()[:count], spread_sample(CHECK_ROWS - 1, count, q.device, adaptive.seed)
-    exact = ranked[0][count:].long()
-    rows = _exact_rows(torch.cat([torch.zeros_like(q[:1]), q[members[places]], q[exact]]), drawer, head.scale)
-    output, error = _corrected(sampled.flatten(0, 1), missed.flatten(0, 1), places, rows[:CHECK_ROWS])
-    out.index_copy_(0, members, output[:count].to(out.dtype)).index_copy_(0, exact, rows[CHECK_ROWS:].to(out.dtype))
-    return listed.sum() * GROUP - listed[-1] * (-count % GROUP), error
+    Returns for each group the value and the weight that this misses, and the length of its list.
+    """
+    adaptive, (count, groups), parts = drawer.adaptive, rows.shape[:2], []
+    step = at_once(rows, groups, adaptive.keys * 2 * drawer.k.itemsize + adaptive.listed_keys * 24)
+    hidden = None if drawer.bias is None else drawer.bias == -math.inf
+    for head in range(count):
+        kv = gathered_form(heads.k[0, head], heads.v[0, head], hidden)
+        for part in (slice(first, first + step) for first in range(0, groups, step)):
+            draw = drawer.draw(head, part)
+            attend_lists(rows[head, part], kv, draw.keys, draw.bias, heads.scale)
+            parts.append((draw.missed_value, draw.missed_weight, (draw.bias > -math.inf).sum(1, dtype=torch.int32)))
+    return [torch.cat(pieces).unflatten(0, (count, groups)) for pieces in zip(*parts, strict=True)]
+
+
+def _attend_heads(adaptive: AdaptiveCall, heads: Call, numbers: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    """Some heads of one clip. Fills `out`, and returns (heads, 2): the pairs that the groups computed, and the error."""
+    (queries, keys), count = map(Tensor.long, adaptive.ranked_tokens()), adaptive.ordinary_queries
+    order, padding = order_of(numbers), -count % GROUP
+    members = queries[torch.cat([order, order[:, -1:].expand(-1, padding)], 1)].unflatten(1, (-1, GROUP))
+    checked = spread_sample(CHECK_ROWS - 1, count, out.device, adaptive.seed)
+    places = torch.empty_like(order).scatter_(1, order, torch.arange(count, device=out.device).expand_as(order))
+    exact_rows = _exact_rows(heads, queries[checked], queries[count:], bias)
+    out.index_copy_(1, queries[count:], exact_rows[:, CHECK_ROWS:])
+
+    head = torch.arange(len(order), device=out.device)[:, None]
+    rows = widened(heads.q[0])[head[..., None], members].view(out.dtype)
+    drawer = Drawer(adaptive, heads, members, rows.mean(2, dtype=torch.float32), keys, bias)
+    missed_value, missed_weight, listed = _attend_groups(drawer, heads, rows)
+    errors = _correct(rows, missed_value, missed_weight, places[:, checked], exact_rows[:, :CHECK_ROWS])
+    widened(out)[head, members.flatten(1)[:, :count]] = widened(rows).flatten(1, 2)[:, :count]
+    return torch.stack([(listed.sum(1) * GROUP - listed[:, -1] * padding).float(), errors], 1)
 
 
 def attend_in_torch(adaptive: AdaptiveCall) -> Outcome:
-    call, groups = adaptive.dense, adaptive.groups or group_in_torch(adaptive)
-    ranked, biases, out = adaptive.ranked_tokens(), key_bias(call), call.new_output()
-    pairs, errors = out.new_empty(2, *out.shape[:2], dtype=torch.float32)
+    call, groups = kernel_ready(adaptive.dense), adaptive.groups or group_in_torch(adaptive)
+    biases, out = key_bias(call), call.new_output()
+    figures = out.new_empty(*out.shape[:2], 2, dtype=torch.float32)
+    heads_at_once = _heads_at_once(call.q, 2 * call.q[0, 0].nbytes + 4 * call.k[0, 0].nbytes)
     for clip in range(len(out)):
         numbers, bias = groups.of_clip(clip, out.device), None if biases is None else biases[clip]
         alone = Call(call.q[clip, None], call.k[clip, None], call.v[clip, None], call.scale)
-        for head, (_, chunk) in enumerate(head_chunks(alone, 1)):
-            pairs[clip, head], errors[clip, head] = _attend_head(
-                adaptive, chunk, ranked, numbers[head], bias, out[clip, head]
-            )
-    return Outcome(out, groups, adaptive.density_of(pairs.mean(1)), errors)
+        for heads, chunk in head_chunks(alone, heads_at_once):
+            figures[clip, heads] = _attend_heads(adaptive, ungrouped(chunk), numbers[heads], bias, out[clip, heads])
+    return Outcome(out, groups, adaptive.density_of(figures[..., 0].mean(1)), figures[..., 1])

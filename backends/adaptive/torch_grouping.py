@@ -6,7 +6,7 @@ queries are more alike by their place in the grid is grouped by that instead.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from ..kernels.adaptive_constants import (
     BASIS_ROUNDS,
@@ -17,9 +17,16 @@ from ..kernels.adaptive_constants import (
     SKETCH,
     SPLIT_SAMPLES,
 )
+from .torch_lists import take_rows
 from .torch_sampling import evenly_random, spread_sample
 
 _TINY = 1e-30
+_POSITIONS = 4096  # along a cut's direction
+
+
+def planning_dtype(x: Tensor) -> torch.dtype:
+    """For numbers of about 1. Float16 is finer than bfloat16, and most CPUs are slow in either."""
+    return torch.float16 if x.itemsize == 2 and not x.is_cpu else torch.float32
 
 
 def centred_sample(x: Tensor, tokens: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -48,17 +55,19 @@ def _covariance(centred: Tensor) -> Tensor:
 
 
 def _orthonormal(basis: Tensor, image: Tensor) -> Tensor:
-    """Gram-Schmidt in the metric that turns `basis` into `image`. Returns the new image. Not every device has QR."""
-    both = torch.stack([basis, image])
-    least = (basis * image).sum(1, keepdim=True) * 1e-8 + _TINY
-    done = []
+    """Gram-Schmidt in the metric that turns `basis` into `image`. Returns the new image. Not every device has QR.
+
+    A column of which only rounding errors are left stays small.
+    """
+    dim, both = basis.shape[1], torch.cat([basis, image], 1)
+    floors, done = (basis * image).sum(1, keepdim=True) * 1e-8 + _TINY, []
     for column in range(basis.shape[2]):
-        pair = both[..., column, None]
-        length = pair.prod(0).sum(1, keepdim=True)
-        pair = pair * torch.where(length > least[..., column, None], length.rsqrt(), 0)
-        both = both - pair * (pair[1] * both[0]).sum(1, keepdim=True)
-        done.append(pair[1])
-    return torch.cat(done, 2)
+        here = both[..., column, None]
+        overlaps = here[:, dim:].mT @ both[:, :dim]
+        inverse = overlaps[..., column, None].maximum(floors[..., column, None]).rsqrt_()
+        done.append(here * inverse)
+        both = torch.addcmul(both, done[-1], overlaps.mul_(inverse), value=-1)
+    return torch.cat(done, 2)[:, dim:]
 
 
 def _score_basis(q_covariance: Tensor, k_covariance: Tensor) -> Tensor:
@@ -76,29 +85,33 @@ def _score_basis(q_covariance: Tensor, k_covariance: Tensor) -> Tensor:
 def _cut_directions(sample: Tensor) -> Tensor:
     """For each sample of (..., points, SKETCH): from the mean of one half to that of the other."""
     sample = sample - sample.mean(-2, keepdim=True)
-    farthest = sample.square().sum(-1, keepdim=True).argmax(-2, keepdim=True)
-    direction = sample.take_along_dim(farthest, -2)
-    for turn in range(POWER_ROUNDS + MEANS_ROUNDS):
-        weights = normalize(direction, dim=-1, eps=_TINY) @ sample.mT
-        if turn >= POWER_ROUNDS:
-            weights = (weights > weights.sort(-1).values[..., SPLIT_SAMPLES // 2 - 1, None]).to(sample.dtype)
-        direction = weights @ sample
-    return direction[..., 0, :]
+    direction = sample.take_along_dim(sample.norm(dim=-1, keepdim=True).argmax(-2, keepdim=True), -2)
+    for _ in range(POWER_ROUNDS):
+        direction = normalize(direction @ sample.mT / SPLIT_SAMPLES @ sample, dim=-1, eps=1e-4)
+    for _ in range(MEANS_ROUNDS):
+        along = direction @ sample.mT
+        direction = (along.sub_(along.sort().values[..., SPLIT_SAMPLES // 2, None]).sign_() @ sample).mul_(
+            1 / SPLIT_SAMPLES
+        )
+    return normalize(direction, dim=-1, eps=1e-4)
 
 
 def _halved(points: Tensor) -> Tensor:
-    """An order of the points in which each run of `GROUP` is compact."""
+    """An order of the points, which lie about zero within about 1, in which each run of `GROUP` is compact."""
     (heads, count, _), device = points.shape, points.device
-    groups, head = -(-count // GROUP), torch.arange(heads, device=device)[:, None]
-    order, group = torch.arange(count, device=device).expand(heads, -1), torch.arange(count, device=device) // GROUP
+    groups, padding = -(-count // GROUP), -count % GROUP
+    order = torch.arange(heads * count, device=device).view(heads, count)
     for level in range((groups - 1).bit_length()):
         bounds = ((torch.arange((1 << level) + 1, device=device) * groups >> level) * GROUP).clamp(max=count)
-        node = (((group + 1) << level) - 1) // groups
-        points_in_order = points[head, order]
-        sample = bounds[:-1, None] + spread_sample(SPLIT_SAMPLES, bounds.diff()[:, None], device)
-        along = (points_in_order * _cut_directions(points_in_order[:, sample])[:, node]).sum(2).argsort(stable=True)
-        order = order.gather(1, along.gather(1, node.int()[along].argsort(stable=True)))
-    return order
+        node = ((torch.arange(1, groups + 1, device=device) << level) - 1) // groups
+        sample = bounds[:-1, None] + spread_sample(SPLIT_SAMPLES, bounds.diff()[:, None].clamp(min=1), device)
+        directions = _cut_directions(take_rows(points.flatten(0, 1), order[:, sample]))[:, node]
+        along = directions @ take_rows(points.flatten(0, 1), pad(order, (0, padding)).view(heads, groups, GROUP)).mT
+        # One sort for all nodes of all heads: the node is the high part of the key.
+        first_keys = (torch.arange(heads, device=device)[:, None] << level | node)[..., None] * _POSITIONS
+        keys = first_keys.int() + (along[:, :, 0].float().nan_to_num_().sigmoid_() * (_POSITIONS - 1)).int()
+        order = order.flatten()[keys.flatten(1)[:, :count].flatten().argsort(stable=True)].view(heads, count)
+    return order % count
 
 
 def group_heads(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, bias: Tensor | None, by_place: Tensor) -> Tensor:
@@ -106,7 +119,11 @@ def group_heads(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, bias: Tenso
     q_sample, q_mean = centred_sample(q, queries)
     k_covariance = _covariance(centred_sample(k, keys, bias)[0]).repeat_interleave(len(q) // len(k), 0)
     basis = _score_basis(_covariance(q_sample), k_covariance)
-    points = torch.stack([(x.index_select(0, queries) - mean) @ y for x, mean, y in zip(q, q_mean, basis, strict=True)])
+    basis /= (q_sample @ basis).norm(dim=(1, 2), keepdim=True) / SAMPLES**0.5 + 1e-18
+    points = q.new_empty(*q.shape[:2], SKETCH, dtype=planning_dtype(q))
+    for head_points, x, mean, axes in zip(points, q, q_mean.to(q.dtype), basis.to(q.dtype), strict=True):
+        head_points.copy_((x - mean) @ axes)
+    points = take_rows(points.clamp_(-8, 8), queries)
     orders = _halved(points), by_place.expand(len(q), -1)
     similar, near = ((within_covariance(q, queries[order]) * k_covariance).sum((1, 2)) for order in orders)
     order = torch.where((near < similar)[:, None], orders[1], orders[0])

@@ -19,14 +19,14 @@ from .groups import Groups, order_of
 from .triton_drawing import draw_lists, weigh_keys
 from .triton_grouping import group_clip
 
-# Attends for so many heads, whose lists are in the clip.
+# Attends for so many items, whose lists are in the clip.
 ListKernel = Callable[[Clip, int], None]
 
 
-def portable_with(clip: Clip, slots: int, launch: Launch) -> None:
+def portable_with(clip: Clip, items: int, launch: Launch) -> None:
     from ..kernels.portable_lists import attend_lists
 
-    call, programs = clip.adaptive.dense, slots * (clip.long_items + clip.groups) * (GROUP // launch.block_m)
+    call, programs = clip.adaptive.dense, items * (GROUP // launch.block_m)
     clip.launch(
         attend_lists, (programs,), launch.warps, launch.stages, BLOCK_M=launch.block_m, BLOCK_N=launch.block_n,
         key_bias=None if call.mask is None else clip.arguments["key_bias"],
@@ -34,20 +34,18 @@ def portable_with(clip: Clip, slots: int, launch: Launch) -> None:
     )  # fmt: skip
 
 
-def portable_kernel(clip: Clip, slots: int) -> None:
+def portable_kernel(clip: Clip, items: int) -> None:
     call = clip.adaptive.dense
     launches = architecture_of(clip.device).list_launches_for(call.q.shape[3])
     variant = ("lists", clip.device, clip.width, call.mask is None)
-    run_first_that_fits(variant, launches, partial(portable_with, clip, slots))
+    run_first_that_fits(variant, launches, partial(portable_with, clip, items))
 
 
-def hopper_kernel(clip: Clip, slots: int) -> None:
+def hopper_kernel(clip: Clip, items: int) -> None:
     from ..kernels.hopper_lists import attend_lists
 
     fixed_peak = clip.adaptive.dense.q.dtype in FIXED_PEAK_DTYPES
-    clip.launch(
-        attend_lists, (slots * (clip.long_items + clip.groups),), options={"maxnreg": 168}, FIXED_PEAK=fixed_peak
-    )
+    clip.launch(attend_lists, (items,), options={"maxnreg": 168}, FIXED_PEAK=fixed_peak)
 
 
 def _grouped_clips(adaptive: AdaptiveCall) -> tuple[Groups, Iterator[tuple[Clip, Tensor]]]:
@@ -84,10 +82,11 @@ def _attend_clip(clip: Clip, order: Tensor, kernel: ListKernel, out: Tensor, err
     clip.add_rows("out", out)
     clip.add(
         checks=clip.new(clip.heads, CHECK_ROWS, out.shape[2], dtype=out.dtype), shares=clip.new(clip.heads, 2),
-        every_key=clip.arguments["keys"], every_block=-(-clip.adaptive.keys // GROUP),
     )  # fmt: skip
     for heads in draw_lists(clip):
-        kernel(clip, len(heads))
+        long_programs = 0 if heads.start else clip.heads * clip.long_items  # the first launch takes them all
+        clip.add(long_programs=long_programs)
+        kernel(clip, long_programs + len(heads) * clip.groups)
     clip.launch(fit_corrections, (clip.heads,), warps=8, errors=errors)
     clip.launch(apply_corrections, (clip.groups, clip.heads), warps=8)
     pairs = clip.arguments["pairs"].sum()

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..kernels.adaptive_constants import SKETCH
 from .clip_tables import Clip
 
-WIDE_LEVELS = 5  # have so few nodes that each takes many warps
+WIDE_LEVELS = 3  # have so few nodes that each takes many warps
 
 
 def measure_spread(clip: Clip, order: Tensor, by_place: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -14,7 +14,7 @@ def measure_spread(clip: Clip, order: Tensor, by_place: Tensor | None = None) ->
     from ..kernels import head_statistics
 
     parts = clip.width // head_statistics.COLUMNS.value
-    covariances = clip.new(clip.heads, clip.width, clip.width, dtype=torch.float16)
+    covariances = clip.new(clip.heads, clip.width, clip.width, dtype=clip.adaptive.dense.q.dtype)
     spreads = clip.new(clip.heads, 2, parts)
     clip.launch(
         head_statistics.measure_spread, (clip.heads, 1 if by_place is None else 2, parts), warps=8,
@@ -38,7 +38,7 @@ def group_clip(clip: Clip, by_place: Tensor, numbers: Tensor) -> Tensor:
     positions = clip.new(heads, count, dtype=torch.uint8)
     levels = max(2, (clip.groups - 1).bit_length())  # any size uses both forms of the kernel, so none compiles later
     for level in range(levels):
-        step, warps = (2048, 16) if level < min(WIDE_LEVELS, levels - 1) else (256, 2)
+        step, warps = (2048, 16) if level < min(WIDE_LEVELS, levels - 1) else (256, 1)
         clip.launch(
             halve_nodes, (1 << level, heads), warps,
             points=points, order=order, new_order=spare, positions=positions, level=level, STEP=step,

@@ -3,12 +3,11 @@
 GROUP = 128  # queries that read the same keys
 KEY_BITS = 21  # of a list entry
 MAX_TOKENS = 1 << KEY_BITS
-SURPRISE_STEP = 1 / 64  # in powers of two
 
 SKETCH = 16  # directions in which queries are compared
 SAMPLES = 1024  # tokens behind a mean or a covariance
 BASIS_ROUNDS = 3  # of subspace iteration
-SPLIT_SAMPLES = 256  # queries that decide the direction of a cut
+SPLIT_SAMPLES = 128  # queries that decide the direction of a cut
 POWER_ROUNDS = 2  # toward their main direction
 MEANS_ROUNDS = 6  # of balanced 2-means from there
 
@@ -18,7 +17,6 @@ LENGTH_RANGE = 16.0  # a value's length changes its key's chance by at most this
 LOWEST_MASK = -60.0  # in powers of two; a mask lowers a chance no further
 FEWEST_DRAWN = 32  # beside a group's own tokens, however low the density
 LEVEL_SAMPLES = 2048  # keys from which the kernels estimate a level
-SEGMENTS = 16  # parts of the keys that the kernels draw from side by side; it divides 256
 
 CHECK_ROWS = GROUP  # exact rows of each head. The first has a query of zeros, so it gives the mean value
 SHRINK_TOLERANCE = 0.02  # a smaller shrinkage is more likely the sample's noise than a gain

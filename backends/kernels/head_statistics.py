@@ -60,6 +60,13 @@ def load_standardised(
 
 
 @triton.jit
+def load_centred(rows: tl.tuple, tokens: tl.tensor, cols: tl.tensor, mean: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """For passes over all tokens. In their own dtype that is half an instruction a number, and exact where it matters."""
+    x = load_rows(rows, tokens, cols, DIM)
+    return x - mean.to(x.dtype)[None, :]
+
+
+@triton.jit
 def times_covariance(side: tl.tuple, matrix: tl.tensor, DIM: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """The covariance is never formed: at heads of 256 it would not fit."""
     rows, tokens, count, summary = side

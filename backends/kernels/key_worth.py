@@ -1,73 +1,46 @@
 """What each key is worth to each group, and the level from which it is certain to be drawn.
 
 A key's worth is its score for the group's mean query plus a prior, in powers of two. Its chance is `2^(worth - level)`,
-and stops at 1.
-
-Keys lie in slots. Each run of `SEGMENTS` keys gives one to every segment, so that segments, which draw side by side,
-fill alike on any head.
+and stops at 1. Its surprise is `-log2(chance)` in whole steps, and it is drawn if that is below its luck.
 """
 
 import triton
 import triton.language as tl
 
 from . import adaptive_constants
-from .head_statistics import OF_K, OF_Q, OF_V, load_standardised, read_summary
-from .key_lists import NO_KEY
+from .head_statistics import OF_K, OF_Q, OF_V, load_centred, read_summary
+from .key_lists import NEVER, NO_KEY, SURPRISE_STEP
 from .softmax import LOG2_E
-from .token_rows import GROUP, for_any_size, head_rows, load_rows, mask_of, scrambled, spread_sample
+from .token_rows import GROUP, for_any_size, head_rows, load_rows, mask_of, spread_sample
 
-SEGMENTS = tl.constexpr(adaptive_constants.SEGMENTS)
 LEVEL_SAMPLES = tl.constexpr(adaptive_constants.LEVEL_SAMPLES)
 VARIANCE_WEIGHT = tl.constexpr(adaptive_constants.VARIANCE_WEIGHT)
 LENGTH_RANGE = tl.constexpr(adaptive_constants.LENGTH_RANGE)
 LOWEST_MASK = tl.constexpr(adaptive_constants.LOWEST_MASK)
 GOLDEN = tl.constexpr(adaptive_constants.GOLDEN)
-LEAST_LUCK = tl.constexpr(2**-15.5)  # so that every drawn key's surprise fits its entry
-CERTAIN = tl.constexpr(1.0e30)  # the prior of an exact key
-
-# What the draw reads for each slot: rows of a float32 table. A key is an own token of up to two groups.
-PRIOR, LUCK, INVERSE_LENGTH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-OWNER, SECOND_OWNER = tl.constexpr(3), tl.constexpr(4)
-TRAITS = tl.constexpr(5)
-
-
-@triton.jit
-def rank_in(slot: tl.tensor, segment_slots: tl.tensor) -> tl.tensor:
-    run = slot % segment_slots
-    return run * SEGMENTS + (slot // segment_slots + (scrambled(run) >> 24).to(tl.int32)) % SEGMENTS
-
-
-@triton.jit
-def slot_of(rank: tl.tensor, segment_slots: tl.tensor) -> tl.tensor:
-    run = rank // SEGMENTS
-    return (rank + 256 - (scrambled(run) >> 24).to(tl.int32)) % SEGMENTS * segment_slots + run
-
-
-@for_any_size
-def index_tokens(
-    queries: tl.tensor, ranked_keys: tl.tensor, key_bias: tl.tensor,
-    keys: tl.tensor, slot_keys: tl.tensor, long_rows: tl.tensor,
-    all_queries: int, query_count: int, all_keys: int, segment_slots: int, long_items: int, masked_keys: int, seed: int,
-) -> None:  # fmt: skip
-    """The visible keys by rank and by slot, and the rows of the long items: see `key_lists`."""
-    block, lane = tl.program_id(0), tl.arange(0, GROUP)
-    at = block * GROUP + lane
-    if block * GROUP < SEGMENTS * segment_slots:
-        rank = rank_in(at, segment_slots)
-        key = tl.load(ranked_keys + rank, rank < all_keys, NO_KEY)
-        key = tl.where(mask_of(key_bias, key, masked_keys) == float("-inf"), NO_KEY, key)
-        tl.store(keys + rank, key)
-        tl.store(slot_keys + at, key)
-    if block <= long_items:
-        row = tl.where(block == 0, checked_ranks(lane, query_count, seed), query_count + at - 2 * GROUP)
-        token = tl.load(queries + row, (at // GROUP != 1) & (at > 0) & (row < all_queries), -1)
-        tl.store(long_rows + at, tl.where(block == 1, lane, token))
 
 
 @triton.jit
 def checked_ranks(row: tl.tensor, query_count: tl.tensor, seed: tl.tensor) -> tl.tensor:
     """Of the check's queries. Row 0 has none: it is left as zeros."""
     return spread_sample(tl.maximum(row - 1, 0), GROUP - 1, query_count, seed)
+
+
+@for_any_size
+def index_tokens(
+    queries: tl.tensor, ranked_keys: tl.tensor, key_bias: tl.tensor, keys: tl.tensor, long_rows: tl.tensor,
+    all_queries: int, query_count: int, all_keys: int, key_blocks: int, long_items: int, masked_keys: int, seed: int,
+) -> None:  # fmt: skip
+    """The visible keys by rank, which are also the list of the long items, and those items' rows: see `key_lists`."""
+    block, lane = tl.program_id(0), tl.arange(0, GROUP)
+    at = block * GROUP + lane
+    if block < key_blocks:
+        key = tl.load(ranked_keys + at, at < all_keys, NO_KEY)
+        tl.store(keys + at, tl.where(mask_of(key_bias, key, masked_keys) == float("-inf"), NO_KEY, key))
+    if block <= long_items:
+        row = tl.where(block == 0, checked_ranks(lane, query_count, seed), query_count + at - 2 * GROUP)
+        token = tl.load(queries + row, (at // GROUP != 1) & (at > 0) & (row < all_queries), -1)
+        tl.store(long_rows + at, tl.where(block == 1, lane, token))
 
 
 @for_any_size
@@ -87,86 +60,99 @@ def describe_groups(
     tl.store(centres + row * WIDTH + cols, total * (scale / tl.minimum(query_count - group * GROUP, GROUP)))
 
 
-@for_any_size
-def describe_keys(
-    k: tl.tensor, v: tl.tensor, key_bias: tl.tensor, slot_keys: tl.tensor, summaries: tl.tensor,
-    covariances: tl.tensor, places: tl.tensor, traits: tl.tensor,
-    k_head: int, k_token: int, v_head: int, v_token: int, heads_per_kv: int,
-    query_count: int, key_count: int, segment_slots: int, is_square: int, own_shift: int, masked_keys: int, seed: int,
-    scale: tl.tensor,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Keys whose scores vary within a group, and values far from the mean, are worth more than the mean query says."""
-    slots = SEGMENTS * segment_slots
-    heads = tl.num_programs(0) // (slots // STEP)
-    head, slot = tl.program_id(0) % heads, tl.program_id(0) // heads * STEP + tl.arange(0, STEP)
-    cols, rank, key = tl.arange(0, WIDTH), rank_in(slot, segment_slots), tl.load(slot_keys + slot)
-
-    k_rows = head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT)
-    k_summary = read_summary(summaries, head, OF_K, cols, WIDTH)
-    x, variance = load_standardised(k_rows, key, cols, k_summary, DIM), tl.zeros([STEP], tl.float32)
-    covariance = covariances + (head * WIDTH + cols[:, None]) * WIDTH
+@triton.jit
+def score_variances(
+    rows: tl.tuple, key: tl.tensor, summaries: tl.tensor, head: tl.tensor, covariance: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Within a group, for queries of length 1."""
+    cols = tl.arange(0, WIDTH)
+    x = load_centred(rows, key, cols, read_summary(summaries, head, OF_K, cols, WIDTH)[0], DIM)
+    covariance += cols[:, None] * WIDTH
     if WIDTH <= 128:
         variance = tl.sum(tl.dot(x, tl.load(covariance + cols[None, :])) * x, 1)
     else:
+        variance = tl.zeros(key.shape, tl.float32)
         for first in range(0, WIDTH, 32):
             some = first + tl.arange(0, 32)
-            part = load_standardised(k_rows, key, some, read_summary(summaries, head, OF_K, some, WIDTH), DIM)
+            part = load_centred(rows, key, some, read_summary(summaries, head, OF_K, some, WIDTH)[0], DIM)
             variance += tl.sum(tl.dot(x, tl.load(covariance + some[None, :])) * part, 1)
-    unit = scale * k_summary[1] * read_summary(summaries, head, OF_Q, cols, WIDTH)[1]
+    return variance / DIM
 
-    v_mean, v_length = read_summary(summaries, head, OF_V, cols, WIDTH)
-    value = load_rows(head_rows(v, head // heads_per_kv, v_head, v_token, STRIDE_UNIT), key, cols, DIM)
-    value = (value.to(tl.float32) - v_mean[None, :]) * (1.0 / v_length)
-    length = tl.minimum(tl.maximum(tl.sqrt(tl.sum(value * value, 1)), 1 / LENGTH_RANGE), LENGTH_RANGE)
+
+@for_any_size
+def measure_values(
+    v: tl.tensor, keys: tl.tensor, summaries: tl.tensor, lengths: tl.tensor,
+    v_head: int, v_token: int, heads_per_kv: int, heads: int, key_blocks: int,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Their distance from the mean value, as a multiple of the typical one."""
+    head, rank = tl.program_id(0) % heads, tl.program_id(0) // heads * STEP + tl.arange(0, STEP)
+    cols, rows = tl.arange(0, WIDTH), head_rows(v, head // heads_per_kv, v_head, v_token, STRIDE_UNIT)
+    mean, typical = read_summary(summaries, head, OF_V, cols, WIDTH)
+    value = load_rows(rows, tl.load(keys + rank), cols, DIM).to(tl.float32) - mean[None, :]
+    length = tl.sqrt(tl.sum(value * value, 1)) / typical
+    tl.store(lengths + head * key_blocks * GROUP + rank, tl.minimum(tl.maximum(length, 1 / LENGTH_RANGE), LENGTH_RANGE))
+
+
+@for_any_size
+def describe_keys(
+    k: tl.tensor, key_bias: tl.tensor, ranked_keys: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
+    covariances: tl.tensor, lengths: tl.tensor, places: tl.tensor, priors: tl.tensor, lots: tl.tensor,
+    k_head: int, k_token: int, heads_per_kv: int, heads: int,
+    query_count: int, key_count: int, all_keys: int, key_blocks: int, placed_keys: int, masked_keys: int, seed: int,
+    scale: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Keys whose scores vary within a group, and values far from the mean, are worth more than the mean query says.
+
+    A key's lot is the inverse of that distance as a float32, with its luck in the lowest byte. Hidden and exact keys
+    take no part in the draw.
+    """
+    head, rank = tl.program_id(0) % heads, tl.program_id(0) // heads * STEP + tl.arange(0, STEP)
+    cols, key = tl.arange(0, WIDTH), tl.load(keys + rank)
+    length = tl.load(lengths + head * key_blocks * GROUP + rank)
+    rows = head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT)
+    variance = score_variances(rows, key, summaries, head, covariances + head * WIDTH * WIDTH, DIM, WIDTH)
+    unit = scale * read_summary(summaries, head, OF_Q, cols, WIDTH)[1]
     mask = tl.maximum(mask_of(key_bias, key, masked_keys) * LOG2_E, LOWEST_MASK)
-    prior = variance * unit * unit * (VARIANCE_WEIGHT / LOG2_E / DIM) + tl.log2(length) + mask
+    prior = variance * unit * unit * (VARIANCE_WEIGHT / LOG2_E) + tl.log2(length) + mask
 
-    own = tl.where(is_square != 0, rank, tl.maximum(key, -1))
-    places += head * query_count
-    place = tl.load(places + own, (key >= 0) & (own < query_count), -GROUP)
-    second = tl.load(places + own - own_shift, (own >= own_shift) & (own - own_shift < query_count), -GROUP)
-    # Neighbours in the order are alike, so even spacing draws each kind of key in its due share.
-    turn = tl.where(is_square != 0, place, rank).to(tl.uint32) * GOLDEN + seed.to(tl.uint32) * 2
-    luck = tl.maximum(((turn >> 9).to(tl.float32) + 0.5) * 2**-23, LEAST_LUCK)
+    # Neighbours in the queries' order are alike, so even spacing draws each kind of key in its due share.
+    place = tl.where(rank < placed_keys, tl.load(places + head * query_count + rank, rank < placed_keys), rank)
+    turn = place.to(tl.uint32) * GOLDEN + seed.to(tl.uint32) * 2
+    luck = tl.minimum(tl.log2(((turn >> 9).to(tl.float32) + 0.5) * 2**-23) * (-1 / SURPRISE_STEP) + 1, NEVER)
 
-    is_exact, traits = rank >= key_count, traits + head.to(tl.int64) * TRAITS * slots + slot
-    tl.store(traits + PRIOR * slots, tl.where(key < 0, float("-inf"), tl.where(is_exact, CERTAIN, prior)))
-    tl.store(traits + LUCK * slots, luck)
-    tl.store(traits + INVERSE_LENGTH * slots, tl.where(is_exact, 0.0, 1.0 / length))
-    tl.store(traits + OWNER * slots, (place // GROUP).to(tl.float32))
-    tl.store(traits + SECOND_OWNER * slots, (second // GROUP).to(tl.float32))
-
-
-@triton.jit
-def is_own(traits: tl.tensor, slots: tl.tensor, group: tl.tensor) -> tl.tensor:
-    group = group.to(tl.float32)[:, None]
-    return (tl.load(traits + OWNER * slots)[None, :] == group) | (
-        tl.load(traits + SECOND_OWNER * slots)[None, :] == group
-    )
+    at = head * key_blocks * GROUP + tl.where(rank < all_keys, tl.load(ranked_keys + rank, rank < all_keys), rank)
+    tl.store(priors + at, tl.where((key >= 0) & (rank < key_count), prior, float("-inf")))
+    tl.store(lots + at, (1.0 / length).to(tl.int32, bitcast=True) & -256 | luck.to(tl.int32))
 
 
 @for_any_size
 def sample_worths(
-    k: tl.tensor, slot_keys: tl.tensor, summaries: tl.tensor, centres: tl.tensor, traits: tl.tensor,
-    worths: tl.tensor, k_head: int, k_token: int, heads_per_kv: int, groups: int, key_count: int, segment_slots: int,
+    k: tl.tensor, keys: tl.tensor, summaries: tl.tensor, centres: tl.tensor, places: tl.tensor, priors: tl.tensor,
+    worths: tl.tensor, k_head: int, k_token: int, heads_per_kv: int, groups: int, query_count: int, key_count: int,
+    key_blocks: int, placed_keys: int,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For some groups and some sampled keys, less the mean key's score, so that float16 holds them."""
+    """For some groups and some sampled keys, less the mean key's score, so that float16 holds them.
+
+    A group's own tokens are left out: they are listed anyway.
+    """
     sample, head = tl.program_id(0) * STEP + tl.arange(0, STEP), tl.program_id(2)
     group, cols = tl.program_id(1) * 64 + tl.arange(0, 64), tl.arange(0, WIDTH)
-    slots, slot = SEGMENTS * segment_slots, slot_of(spread_sample(sample, LEVEL_SAMPLES, key_count), segment_slots)
-    centre = tl.load(centres + (head * groups + group)[:, None] * WIDTH + cols[None, :], (group < groups)[:, None], 0.0)
-    keys = load_rows(
-        head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT), tl.load(slot_keys + slot), cols, DIM
+    row, real = (head * groups + group).to(tl.int64)[:, None], (group < groups)[:, None]
+    rank = spread_sample(sample, LEVEL_SAMPLES, key_count)
+    key, centre = tl.load(keys + rank), tl.load(centres + row * WIDTH + cols[None, :], real, 0.0)
+    scores = tl.dot(
+        centre, load_rows(head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT), key, cols, DIM).T
     )
-    traits += head.to(tl.int64) * TRAITS * slots + slot
     offset = tl.sum(centre.to(tl.float32) * read_summary(summaries, head, OF_K, cols, WIDTH)[0][None, :], 1)
-    prior = tl.load(traits + PRIOR * slots)[None, :]
-    worth = tl.minimum(tl.maximum(tl.dot(centre, keys.T) - offset[:, None] + prior, -6.0e4), 6.0e4)
-    worth = tl.where(is_own(traits, slots, group) | (prior == float("-inf")), float("-inf"), worth)
-    at = (head * groups + group).to(tl.int64)[:, None] * LEVEL_SAMPLES + sample[None, :]
-    tl.store(worths + at, worth, (group < groups)[:, None])
+    prior = tl.load(priors + head * key_blocks * GROUP + key, key >= 0, 0.0)
+    worth = tl.minimum(tl.maximum(scores - offset[:, None] + prior[None, :], -6.0e4), 6.0e4)
+    owner = tl.load(places + head * query_count + rank, rank < placed_keys, -GROUP) // GROUP
+    is_left_out = (owner[None, :] == group[:, None]) | (key < 0)[None, :]
+    tl.store(worths + row * LEVEL_SAMPLES + sample[None, :], tl.where(is_left_out, float("-inf"), worth), real)
 
 
 @for_any_size
@@ -179,17 +165,12 @@ def find_levels(
     row = head * tl.num_programs(0) + tl.program_id(0)
     worth = tl.load(worths + row.to(tl.int64) * LEVEL_SAMPLES + tl.arange(0, LEVEL_SAMPLES)).to(tl.float32)
     seen = worth > float("-inf")
-    # With few keys visible, the level ends far below the sample, so that the keys outside it are certain too.
-    low = tl.min(tl.where(seen, worth, 6.0e4), 0) - 32
-    high = tl.max(worth, 0) + tl.log2(LEVEL_SAMPLES / wanted)
-    if tl.sum(seen.to(tl.float32), 0) <= wanted:
-        low = tl.where(high > low, low, -6.0e4)
-        high = low
+    low, high = tl.min(tl.where(seen, worth, 6.0e4), 0), tl.max(worth, 0) + tl.log2(LEVEL_SAMPLES / wanted)
+    if tl.sum(seen.to(tl.float32), 0) <= wanted:  # so few keys are visible that all are drawn, sampled or not
+        low, high = -1.0e30, -1.0e30
     while high - low > 1 / 32:
         middle = (low + high) / 2
         too_many = tl.sum(tl.exp2(tl.minimum(worth - middle, 0.0)), 0) > wanted
         low, high = tl.where(too_many, middle, low), tl.where(too_many, high, middle)
-    offset = tl.sum(
-        tl.load(centres + row * WIDTH + cols).to(tl.float32) * read_summary(summaries, head, OF_K, cols, WIDTH)[0], 0
-    )
-    tl.store(levels + row, (low + high) / 2 + offset)
+    k_mean, _ = read_summary(summaries, head, OF_K, cols, WIDTH)
+    tl.store(levels + row, (low + high) / 2 + tl.sum(tl.load(centres + row * WIDTH + cols).to(tl.float32) * k_mean, 0))

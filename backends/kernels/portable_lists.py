@@ -6,7 +6,6 @@
 import triton
 import triton.language as tl
 
-from .block_table import locate_item
 from .key_lists import KEY_BITS, KEY_MASK, LIST_BLOCK, SURPRISE_STEP, read_list_item
 from .portable import score_block
 from .softmax import HEADROOM, LOG2_E, absorb_block, finish_softmax, overflowed, start_softmax
@@ -67,23 +66,21 @@ def attend_list(
 @for_any_size
 def attend_lists(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, checks: tl.tensor, key_bias: tl.tensor,
-    long_rows: tl.tensor, every_key: tl.tensor, members: tl.tensor, lists: tl.tensor, list_blocks: tl.tensor,
+    long_rows: tl.tensor, keys: tl.tensor, members: tl.tensor, lists: tl.tensor, list_blocks: tl.tensor,
     q_head: int, q_token: int, k_head: int, k_token: int, v_head: int, v_token: int, out_head: int, out_token: int,
-    heads_per_kv: int, first_head: int, slots: int, long_items: int, groups: int, every_block: int, list_room: int,
-    scale: tl.tensor,
+    heads_per_kv: int, first_head: int, long_programs: int, long_items: int, groups: int, key_blocks: int,
+    list_room: int, scale: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     FIXED_PEAK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`BLOCK_M` queries of one item."""
     PARTS: tl.constexpr = LIST_BLOCK // BLOCK_M
-    slot, index = locate_item(tl.program_id(0) // PARTS, slots, long_items, groups)
-    head, part = first_head + slot, tl.program_id(0) % PARTS * BLOCK_M
-    sources, targets, entries, blocks = read_list_item(
-        index, slot, head, long_items, groups, (long_rows, every_key, every_block),
-        (members, lists, list_blocks, list_room),
+    head, is_check, sources, targets, entries, blocks = read_list_item(
+        tl.program_id(0) // PARTS, (long_programs, long_items, long_rows, keys, key_blocks),
+        (first_head, groups, members, lists, list_blocks, list_room),
     )  # fmt: skip
+    part = tl.program_id(0) % PARTS * BLOCK_M
     item = sources + part, targets + part, entries, blocks
-    is_check = index == 0
     rows = (
         head_rows(q, head, q_head, q_token, STRIDE_UNIT),
         head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT),

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from . import adaptive_constants
-from .head_statistics import COLUMNS, OF_Q, SKETCH, load_standardised, read_summary
+from .head_statistics import COLUMNS, OF_Q, SKETCH, load_centred, read_summary
 from .token_rows import GROUP, as_float16, for_any_size, head_rows, spread_sample
 
 SPLIT_SAMPLES = tl.constexpr(adaptive_constants.SPLIT_SAMPLES)
@@ -26,11 +26,12 @@ def sketch_queries(
     heads = tl.num_programs(0) // tl.cdiv(query_count, STEP)
     head, rank = tl.program_id(0) % heads, tl.program_id(0) // heads * STEP + tl.arange(0, STEP)
     cols, axes = tl.arange(0, WIDTH), tl.arange(0, SKETCH)[None, :]
-    token, summary = tl.load(queries + rank, rank < query_count, -1), read_summary(summaries, head, OF_Q, cols, WIDTH)
-    x = load_standardised(head_rows(q, head, q_head, q_token, STRIDE_UNIT), token, cols, summary, DIM)
-    point = tl.dot(x, tl.load(bases + (head * WIDTH + cols[:, None]) * SKETCH + axes))
+    token = tl.load(queries + rank, rank < query_count, -1)
+    mean, length = read_summary(summaries, head, OF_Q, cols, WIDTH)
+    x = load_centred(head_rows(q, head, q_head, q_token, STRIDE_UNIT), token, cols, mean, DIM)
+    point = tl.dot(x, tl.load(bases + (head * WIDTH + cols[:, None]) * SKETCH + axes).to(x.dtype))
     at = (head.to(tl.int64) * query_count + rank)[:, None] * SKETCH + axes
-    tl.store(points + at, as_float16(point * 16), (rank < query_count)[:, None])
+    tl.store(points + at, as_float16(point * (16 / length)), (rank < query_count)[:, None])
 
 
 @triton.jit
