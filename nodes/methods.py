@@ -25,8 +25,11 @@ class SparseMethod:
     summary: str  # for the dropdown's tooltip
     defaults: SparseSettings
     settings_node: Any  # its class name is the node's id
-    settings_title: str
     contender: Callable[[Call, AttentionShape], Contender]  # its row in the benchmark
+
+    @property
+    def settings_title(self) -> str:
+        return self.run.settings_title
 
 
 METHODS = {
@@ -37,7 +40,6 @@ METHODS = {
             "sparse attention for video models, faster and approximate",
             TileSettings(),
             SlidingTileSettings,
-            "Sliding Tile Settings",
             tile_contender,
         ),
         SparseMethod(
@@ -45,7 +47,6 @@ METHODS = {
             "sparse attention for any video or image model, faster and approximate",
             AdaptiveSettings(),
             AdaptiveSparseSettings,
-            "Adaptive Sparse Settings",
             adaptive_contender,
         ),
     )

@@ -32,6 +32,7 @@ NOT_SHARED = (
 class AdaptiveRun(SparseRun[AdaptiveSettings]):
     name = "adaptive_sparse"
     settings_type = AdaptiveSettings
+    settings_title = "Adaptive Sparse Settings"
     routine_reasons = frozenset({OUTSIDE_SCHEDULE, SHORT_SIDE})
 
     def __init__(self, settings: AdaptiveSettings, schedule: Schedule, report: Report, strict: bool) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -16,8 +17,10 @@ from ..sparse.method import SparsePass, SparseRun
 from ..sparse.model_call import ModelCall, Prompt
 from ..sparse.ranks import ALONE
 from ..sparse.report import Fact, Report, Summary
+from ..sparse.run_times import TIMED_TOKENS
 from ..sparse.running_layer import RunningLayer
 from ..sparse.sparse_settings import SparseSettings
+from ..stopwatch import Stopwatch
 from .context_parallel import exchanged_places, ulysses_ranks
 from .denoisers import Denoiser, Inputs
 from .sdpa_call import SdpaCall
@@ -95,7 +98,8 @@ class ModuleRun:
             for denoiser, run in list(self._sparse.items())
             for fact in run.facts()
         ]
-        return self.report.summary(self.choice.name, self.is_finished, *facts)
+        errors = [error for run in list(self._sparse.values()) if (error := run.mean_error) is not None]
+        return self.report.summary(self.choice.name, self.is_finished, *facts, error=fmean(errors) if errors else None)
 
     def warn_of_no_effect(self) -> None:
         report, runs = self.report, list(self._sparse.values())
@@ -122,8 +126,21 @@ class DenoiserCall:
             model_call = ModelCall(denoiser.size, tokens.sequence, tokens.doubt, moment.sigma, (), self._ranks)
             self._sparse = run.start_sparse(denoiser, moment, model_call, inputs)
         run.most_keys.setdefault(denoiser, 0)
+        self._sparse_calls = 0
+        self._watch: Stopwatch | None = None
+        if (tensor := next((x for x in inputs.values() if isinstance(x, Tensor)), None)) is not None:
+            self._watch = Stopwatch.start(tensor.device)
 
     def attend(self, call: SdpaCall) -> Tensor:
+        if call.q.is_nested or min(call.q.size(-2), call.k.size(-2)) < TIMED_TOKENS:
+            return self._answer(call)
+        sparse_before, watch = self._sparse_calls, Stopwatch.start(call.q.device)
+        output = self._answer(call)
+        size = call.q.shape, call.k.shape
+        self._run.report.times.add_attention(watch, size, is_sparse=self._sparse_calls > sparse_before)
+        return output
+
+    def _answer(self, call: SdpaCall) -> Tensor:
         most_keys, reason = self._run.most_keys, ""
         most_keys[self._denoiser] = max(most_keys[self._denoiser], call.k.size(-2) if not call.k.is_nested else 1)
         if (refusal := call.why_only_sdpa()) is not None:
@@ -132,6 +149,7 @@ class DenoiserCall:
             self._note_exchange(call)
             outcome = "it is causal" if call.is_causal else self._sparse.attend(call, self._running.number)
             if isinstance(outcome, Tensor):
+                self._sparse_calls += 1
                 return call.restore(outcome)
             reason = outcome
         return self._attend_densely(call, reason)
@@ -143,6 +161,7 @@ class DenoiserCall:
             run.release()
             self._running.forget()
             return
+        run.report.times.add_model_call(self._watch)
         if self._sparse is not None:
             self._sparse.finish()
         # Cross-attention or a text refiner may still have reached it.

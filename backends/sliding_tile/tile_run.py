@@ -31,6 +31,7 @@ NOT_VIDEO = "not video self-attention"
 class TileRun(SparseRun[TileSettings]):
     name = "sliding_tile"
     settings_type = TileSettings
+    settings_title = "Sliding Tile Settings"
     routine_reasons = frozenset({NOT_VIDEO, OUTSIDE_SCHEDULE})
 
     def __init__(self, settings: TileSettings, schedule: Schedule, report: Report, strict: bool) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..contract import BackendError, Call
 from ..torch_modes import is_capturing_graph, own_dtypes_and_devices
 from .by_step import DENSE, rule_for
+from .figures import EIGHT_BIT_ERROR, percent
 from .model_call import LayerCall, ModelCall, Prompt
 from .report import Fact, Report, counted
 from .schedule import Schedule
@@ -34,6 +35,7 @@ class SparseRun(ABC, Generic[SettingsT]):
 
     name: ClassVar[str]  # as in the dropdown
     settings_type: ClassVar[type[SparseSettings]]
+    settings_title: ClassVar[str]  # of its settings node
     routine_reasons: ClassVar[frozenset[str]]  # calls stay dense for these in any run, so they explain nothing
 
     def __init__(self, settings: SettingsT, schedule: Schedule, report: Report, strict: bool) -> None:
@@ -83,7 +85,10 @@ class SparseRun(ABC, Generic[SettingsT]):
             return None
         if self.reached_schedule:
             reasons = {reason for _, reason in self.report.calls} - self.routine_reasons
-            return f"No call was sparse: {'; '.join(sorted(reasons)) or unexplained}"
+            why = f"No call was sparse: {'; '.join(sorted(reasons)) or unexplained}"
+            if "fewer than min_tokens" in why:
+                why += f". Short calls gain little. To try them anyway, lower min_tokens on {self.settings_title}."
+            return why
         if self.misses_whole_schedule:  # of two chained samplers, one may well have no sparse step
             return "No call was sparse: no step lies between start_percent and end_percent. Set them wider apart."
         return None
@@ -103,9 +108,8 @@ class SparseRun(ABC, Generic[SettingsT]):
         if not (errors := self.layer_errors()):
             return []
         worst = max(errors, key=errors.__getitem__)
-        return [
-            Fact("Sampled error", f"mean {fmean(errors.values()):.3f}, worst {errors[worst]:.3f} ({layer_name(worst)})")
-        ]
+        found = f"mean {percent(fmean(errors.values()))}, worst {percent(errors[worst])} ({layer_name(worst)})"
+        return [Fact("Sampled error", f"{found}. {EIGHT_BIT_ERROR}")]
 
 
 class SparsePass(ABC, Generic[RunT]):
@@ -176,7 +180,7 @@ class SparsePass(ABC, Generic[RunT]):
         if call.queries != call.keys and min(call.queries, call.keys) < settings.min_tokens:
             return SHORT_SIDE
         if call.keys < settings.min_tokens:
-            return f"{call.keys} tokens are fewer than min_tokens"
+            return f"{call.keys} tokens are fewer than min_tokens, which is {settings.min_tokens}"
         if not self.is_scheduled:
             return OUTSIDE_SCHEDULE
         if self.is_dense_by_step:

@@ -4,6 +4,9 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
+from .figures import duration, percent
+from .run_times import RunTimes, Times
+
 
 @dataclass(frozen=True)
 class Fact:
@@ -19,9 +22,12 @@ class Summary:
     headline: str
     notices: tuple[str, ...]
     facts: tuple[Fact, ...]
+    verdict: str = ""  # what the run gained and what that cost, in one plain line
+    times: Times | None = None
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *(f"Warning: {notice}" for notice in self.notices), *map(str, self.facts)])
+        opening = f"{self.headline}. {self.verdict}" if self.verdict else self.headline
+        return "\n".join([opening, *(f"Warning: {notice}" for notice in self.notices), *map(str, self.facts)])
 
 
 class Report:
@@ -31,6 +37,7 @@ class Report:
         self.calls: Counter[tuple[str, str]] = Counter()  # by what computed them, and why nothing better did
         self.notices: dict[str, None] = {}  # the user did not get what they asked for
         self.notes: dict[Fact, None] = {}
+        self.times = RunTimes()
         self._lock = threading.Lock()
 
     def count(self, computed_by: str, reason: str = "") -> None:
@@ -53,11 +60,36 @@ class Report:
             for (computed_by, reason), count in calls
         ] + list(self.notes)
 
-    def summary(self, backend: str, finished: bool, *method_facts: Fact) -> Summary:
+    def summary(self, backend: str, finished: bool, *method_facts: Fact, error: float | None = None) -> Summary:
+        """`error` is the sparse calls' mean. A run that failed has no times, since its device may be unusable."""
         headline = f"Attention Backend: {backend}, {counted(self.calls.total(), 'call')}"
-        return Summary(
-            headline if finished else f"{headline}, stopped early", tuple(self.notices), (*self.facts(), *method_facts)
-        )
+        notices, facts = tuple(self.notices), (*self.facts(), *method_facts)
+        if not finished:
+            return Summary(f"{headline}, stopped early", notices, facts)
+        times = self.times.totals()
+        return Summary(headline, notices, (*_time_facts(times), *facts), _verdict(times, error), times)
+
+
+def _verdict(times: Times | None, error: float | None) -> str:
+    cost = "" if error is None else f", for an attention error of {percent(error)}"
+    if times is None:
+        return "" if error is None else f"The attention error was {percent(error)}."
+    if times.saved is None:
+        return f"Attention took {duration(times.attention)} of {duration(times.model)}{cost}."
+    if times.saved < 0:
+        return f"Slower than dense attention by {duration(-times.saved)}{cost}. Use a dense backend at this size."
+    return f"Saved about {duration(times.saved)} of {duration(times.model + times.saved)}{cost}."
+
+
+def _time_facts(times: Times | None) -> list[Fact]:
+    if times is None:
+        return []
+    calls = {"sparse": times.sparse_call, "dense": times.dense_call}
+    each = ", ".join(f"{duration(seconds)} {kind}" for kind, seconds in calls.items() if seconds is not None)
+    if times.dense_call is None:
+        each += ". No call of this size was dense, so the saving is not known"
+    share = f"{percent(times.attention / times.model)} of the model's {duration(times.model)}"
+    return [Fact("One call", each), Fact("Attention", f"{duration(times.attention)}, {share}")]
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ...backends.sparse.report import Report
+from ...backends.sparse.run_times import TIMED_TOKENS
+from ...backends.stopwatch import Stopwatch
 from .. import host
 from ..host import Attention
 from .allocation_graph import unrecorded
@@ -33,6 +35,8 @@ class Router:
         self.is_outermost = True
         self.longest_call = 0  # in tokens that it has both as queries and as keys
         self.most_keys = 0
+        self.sparse_calls = 0
+        self.compare: Callable[[HostCall], None] | None = None  # sees each call before it is computed
 
     def install(self, options: dict[str, Any]) -> dict[str, Any]:
         """A copy of the options with this router on top of whatever holds the slot."""
@@ -51,6 +55,16 @@ class Router:
         if call.keys > self.longest_call:
             self.most_keys = max(self.most_keys, call.keys)
             self.longest_call = max(self.longest_call, min(call.queries, call.keys))
+        if self.compare is not None:
+            self.compare(call)
+        if call.keys < TIMED_TOKENS or call.queries < TIMED_TOKENS:
+            return self._answer(call)
+        size, sparse_before, watch = (call.q.shape, call.keys), self.sparse_calls, Stopwatch.start(call.q.device)
+        output = self._answer(call)
+        self.report.times.add_attention(watch, size, is_sparse=self.sparse_calls > sparse_before)
+        return output
+
+    def _answer(self, call: HostCall) -> Tensor:
         outcome = self._compute(call)
         # Outside our pause: the next in line finds allocations recorded, or not, as the model left them.
         return self._pass_on(call, outcome) if isinstance(outcome, str) else call.finish(outcome)
@@ -62,6 +76,7 @@ class Router:
             with unrecorded():
                 outcome = self.sparse(call)
             if isinstance(outcome, Tensor):
+                self.sparse_calls += 1
                 return outcome
             reason = outcome
         if self.dense.backend is None:

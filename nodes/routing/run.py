@@ -15,6 +15,7 @@ from ...backends.dense.backend import Backend
 from ...backends.sparse.report import Report
 from ...backends.sparse.schedule import Schedule
 from ...backends.sparse.sparse_settings import SparseSettings
+from ...backends.stopwatch import Stopwatch
 from .. import host
 from ..host import Attention
 from ..methods import method_of
@@ -110,6 +111,9 @@ class Run:
                 samples = sample()
             finished = True
             return samples
+        except BackendError as refusal:
+            self.report.warn(str(refusal))
+            raise
         finally:
             release_memory()
             self._publish(finished)
@@ -160,6 +164,7 @@ class Run:
             router = self.router_type(self.report, self.dense, sparse.attend if sparse else None)
             options = router.install(given)
             self.other_override = router.other_override
+            watch = Stopwatch.start(x.device)
             # Each attempt gets a copy, since models write their block number into the options.
             output = apply(x, t, c_concat, c_crossattn, control, dict(options), **conds)
             self.has_later_node = not router.is_outermost
@@ -170,6 +175,7 @@ class Run:
                     compiled.never_hooked.add(self.patcher)
                 else:
                     self.report.note(compiled.COMPILED_AGAIN)
+        self.report.times.add_model_call(watch)
         if self.replacement is not None and router.is_outermost and self.is_bypassed is not False:
             self.is_bypassed = _missed_hook(router, module, x, all_conds)
         if self.prompt_order is not None:
@@ -200,7 +206,8 @@ class Run:
         if finished and self.expects_calls:
             self._warn_of_no_effect()
         sparse = self.sparse.run if self.sparse else None
-        summary = self.report.summary(self.patch.choice, finished, *(sparse.facts() if sparse else ()))
+        facts, error = (sparse.facts(), sparse.mean_error) if sparse else ([], None)
+        summary = self.report.summary(self.patch.choice, finished, *facts, error=error)
         self.patch.reports.publish(summary, {sparse.name: sparse.details()} if sparse else {})
 
 

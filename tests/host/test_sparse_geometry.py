@@ -203,7 +203,9 @@ def test_min_tokens(min_tokens, sparse, reports):
     tiny = build("wan_t2v")
     error = reference.relative_error(tiny.sample(sliding(tiny, min_tokens=min_tokens)), tiny.sample())
     assert error > VISIBLE if sparse else error < TOLERANCE
-    assert reports[0]["notices"] == ([] if sparse else ["No call was sparse: 315 tokens are fewer than min_tokens"])
+    limit = f"No call was sparse: 315 tokens are fewer than min_tokens, which is {min_tokens}."
+    remedy = "Short calls gain little. To try them anyway, lower min_tokens on Sliding Tile Settings."
+    assert reports[0]["notices"] == ([] if sparse else [f"{limit} {remedy}"])
 
 
 def test_a_batch_of_latents():

@@ -1,0 +1,15 @@
+"""Times and errors as people read them."""
+
+EIGHT_BIT_ERROR = "8-bit attention, such as Sage, has 1 to 2%"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 99.95:
+        return f"{seconds:.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def percent(share: float) -> str:
+    if share < 1e-4:
+        return "<0.01%"
+    return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"
