@@ -9,6 +9,7 @@ import torch
 import reference
 from attention_backends.backends.contract import BackendError
 from attention_backends.backends.dense import functions
+from attention_backends.backends.dense.table import BACKENDS
 
 # A backend that is not listed has to compute every case.
 TRITON_LACKS = {"float32", "head over 256", "value size"}
@@ -16,7 +17,18 @@ MAY_DECLINE = {
     "flash": {"float32", "head over 256", "value size", "query mask", "soft mask", "positional mask", "alibi"},
     "triton_amd": TRITON_LACKS,
     "triton_nvidia": TRITON_LACKS,
+    "kitchen_int8": TRITON_LACKS,
+    "sage": {"float32", "head over 128", "value size", "query mask", "soft mask", "causal", "alibi"},
 }
+
+
+def stated_tolerance(backend):
+    """None for an exact backend."""
+    return BACKENDS[backend].tolerance if backend in BACKENDS else None
+
+
+def tolerance(backend, dtype):
+    return stated_tolerance(backend) or reference.TOLERANCE[dtype]
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,7 @@ class Case:
         masked = self.mask_axes is not None
         present = {
             str(self.dtype).removeprefix("torch."): True,
+            "head over 128": self.dim > 128,
             "head over 256": self.dim > 256,
             "value size": self.value_dim is not None,
             "query mask": masked and bool(set(self.mask_axes) & set("hq")),
@@ -167,11 +180,18 @@ VARLEN_CASES = {
 }
 
 
-def assert_close(got, want, dtype):
+def assert_close(got, want, dtype, backend=None):
     assert (got.shape, got.dtype) == (want.shape, dtype)
     error = reference.relative_error(got, want)
-    assert error < reference.TOLERANCE[dtype], f"relative error {error:.2e}, {int(got.isnan().sum())} NaN"
+    assert error < tolerance(backend, dtype), f"relative error {error:.2e}, {int(got.isnan().sum())} NaN"
     assert not got[(want == 0).all(-1)].any(), "a query that sees no key has to give zeros"
+
+
+def assert_most_rows_close(got, want, backend):
+    """Where scores are in the thousands, 8-bit ones give a few queries the second best key in place of the best."""
+    errors = (got.double() - want).norm(dim=-1) / want.norm(dim=-1)
+    assert got.isfinite().all()
+    assert (errors < stated_tolerance(backend)).double().mean() > 0.85
 
 
 def check(case, backend, device, may_decline):
@@ -186,7 +206,10 @@ def check(case, backend, device, may_decline):
         assert ". " in str(refusal), f"a refusal has to go on to a remedy: {refusal}"
         return
     assert got.device == q.device
-    assert_close(in_layout(got), want, case.dtype)
+    if case.qk_std > 1 and stated_tolerance(backend):
+        assert_most_rows_close(in_layout(got), want, backend)
+    else:
+        assert_close(in_layout(got), want, case.dtype, backend)
     assert all(map(torch.equal, untouched, (q, k, v, options.get("mask", q)))), "an input was changed"
 
 
@@ -203,4 +226,4 @@ def check_varlen(name, backend, device, may_decline):
             functions.varlen_attention(*arguments, backend=backend, causal=True)
         return
     got = functions.varlen_attention(*arguments, backend=backend, scale=0.2, causal=causal)
-    assert_close(got, want[0].transpose(0, 1), case.dtype)
+    assert_close(got, want[0].transpose(0, 1), case.dtype, backend)

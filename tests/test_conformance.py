@@ -12,13 +12,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import dense_cases
 import reference
 import simulated_ascend
+import simulated_eight_bit
 import simulated_flash
 from attention_backends.backends.contract import BackendError
-from attention_backends.backends.dense import functions, neuron_bmm, npu, pytorch
+from attention_backends.backends.dense import functions, kitchen_int8, neuron_bmm, npu, pytorch, sage
 from attention_backends.backends.dense.table import BACKENDS
 from dense_cases import CASES, MAY_DECLINE, VARLEN_CASES, Case, assert_close
 
 REAL = [*BACKENDS, "auto"]
+SIMULATED_8BIT = ["kitchen_int8: simulated kitchen", "sage: simulated Sage 1", "sage: simulated Sage 2"]
 FLASH_PACKAGES = {
     "2": simulated_flash.flash_attn_2,
     "3": simulated_flash.flash_attn_3,
@@ -37,6 +39,9 @@ SETUPS = [
     "npu: simulated 910B",
     "npu: as large, simulated 910B",
     "npu: simulated 310P",
+    "kitchen_int8: as large, simulated kitchen",
+    "sage: as large, simulated Sage 1",
+    *SIMULATED_8BIT,
 ]
 
 
@@ -56,6 +61,9 @@ def subject(request, device, monkeypatch):
     if "as large" in setup:
         for module, limit in ((pytorch, "SMALL_SCORES"), (neuron_bmm, "MAX_SCORES"), (npu, "MAX_MASKED_SCORES")):
             monkeypatch.setattr(module, limit, 2000)
+        monkeypatch.setattr(kitchen_int8, "MAX_BUILT_MASK", 2000)
+        for module in (kitchen_int8, sage):
+            monkeypatch.setattr(module, "MAX_LAUNCH_ELEMENTS", 2000)
     with ExitStack() as stack:
         if "math" in setup:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -65,12 +73,15 @@ def subject(request, device, monkeypatch):
             stack.enter_context(simulated_flash.bundled_kernel())
         if backend == "flash" and simulated:
             stack.enter_context(simulated_flash.machine(FLASH_PACKAGES.get(simulated, dict)()))
+        if simulated in simulated_eight_bit.PACKAGES:
+            stack.enter_context(simulated_eight_bit.machine(simulated_eight_bit.PACKAGES[simulated]()))
         if backend == "npu" and simulated:
             simulated_ascend.install(monkeypatch, simulated)
             may_decline = simulated_ascend.LACKS_ON_310P if simulated == "310P" else set()
         if backend != "auto" and (reason := BACKENDS[backend].unavailable(device)):
             assert not simulated, reason
             assert not (backend.startswith("triton") and device.type == "cpu" and find_spec("triton")), reason
+            assert not (dense_cases.stated_tolerance(backend) and "trial launch" in reason), reason
             pytest.skip(reason)
         yield Subject(backend, device, may_decline)
 
@@ -124,14 +135,14 @@ def test_inference_mode_and_description(subject):
         assert functions.backend_for(subject.backend, call).describe(call)
 
 
-@on(REAL)
+@on([*REAL, *SIMULATED_8BIT])
 def test_offsets_past_32_bits(subject):
     """Rows 2**23 elements apart. The 4 GiB between them are never touched."""
     q, k, v, _ = Case(batch=1, heads=1, queries=260, keys=260, dim=128).arguments(subject.device)
     storage = q.new_empty(260, 2**23)
     far_apart = [storage[:, 128 * i : 128 * (i + 1)].copy_(x[0, 0])[None, None] for i, x in enumerate((q, k, v))]
     got = functions.attention(*far_apart, backend=subject.backend)
-    assert_close(got, reference.attention(q, k, v), q.dtype)
+    assert_close(got, reference.attention(q, k, v), q.dtype, subject.backend)
 
 
 AS_MODELS_SEND_THEM = {
@@ -146,7 +157,7 @@ AS_MODELS_SEND_THEM = {
 
 
 @pytest.mark.parametrize("case", AS_MODELS_SEND_THEM)
-@on(REAL)
+@on([*REAL, *SIMULATED_8BIT])
 def test_calls_as_models_send_them(subject, case):
     if subject.backend.startswith("triton") and subject.device.type == "cpu":
         pytest.skip("too large for Triton's interpreter")
@@ -164,7 +175,7 @@ def test_more_queries_than_32_bits_count(device):
     want = reference.attention(q[-1:, :, -200:], k[-1:], v[-1:])
     for name in (name for name, backend in BACKENDS.items() if backend.unavailable(device) is None):
         error = reference.relative_error(functions.attention(q, k, v, backend=name)[-1:, :, -200:], want)
-        assert error < reference.TOLERANCE[q.dtype], name
+        assert error < dense_cases.tolerance(name, q.dtype), name
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from attention_backends.backends.dense import pytorch
 from attention_backends.backends.masks import in_dtype
 from attention_backends.backends.sliding_tile import executors
 from awkward_inputs import Draw, without_offset
-from dense_cases import Case, assert_close
+from dense_cases import Case, assert_close, tolerance
 from test_conformance import SETUPS, on, subject  # noqa: F401
 from test_executors import HALVES, INT8_TOLERANCE, executor  # noqa: F401
 
@@ -51,7 +51,7 @@ def test_dense_backends(subject, monkeypatch):  # noqa: F811
             continue
         computed += 1
         assert got.dtype == case.dtype, seed
-        assert reference.relative_error(got[:1], want[:1]) < reference.TOLERANCE[case.dtype], (seed, case)
+        assert reference.relative_error(got[:1], want[:1]) < tolerance(backend, case.dtype), (seed, case)
     assert computed >= 5
 
 
@@ -74,9 +74,9 @@ def test_tile_executors(executor, device, monkeypatch):  # noqa: F811
             got = video_attention(
                 *draw.qkv(*qkv), grid, windows, before=before, mask=mask, tile=tile, far_tiles=far_tiles
             )
-        tolerance = INT8_TOLERANCE if executor is executors.PORTABLE_8BIT else reference.TOLERANCE[dtype]
+        limit = INT8_TOLERANCE if executor is executors.PORTABLE_8BIT else reference.TOLERANCE[dtype]
         assert got.dtype == dtype, seed
-        assert reference.relative_error(got[:1], want[:1]) < tolerance, seed
+        assert reference.relative_error(got[:1], want[:1]) < limit, seed
 
 
 @pytest.mark.parametrize("fastest", [False, True], ids=["plain", "fastest"])

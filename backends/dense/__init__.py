@@ -1,1 +1,1 @@
-"""Exact attention: a file for each backend, their table, and `auto`."""
+"""Dense attention: a file for each backend, their table, and `auto`."""

@@ -22,6 +22,7 @@ class Backend:
     compute: Callable[[Call], Tensor]  # reached only through `attend`
     describe: Callable[[Call], str]  # what computes this call, for the report
     attend_varlen: Callable[[Call, Sequences], Tensor] | None = None  # None: one `attend` for each sequence
+    tolerance: float | None = None  # of an approximate backend's relative error on normal inputs; None: it is exact
 
     def attend(self, call: Call) -> Tensor:
         """For a call that was not declined. Whatever the backend, it gets aligned rows and keeps their dtype."""

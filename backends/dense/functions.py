@@ -85,11 +85,11 @@ def attention(
     alibi_slopes: Tensor | None = None,
     layout: str = "bhsd",
 ) -> Tensor:
-    """Exact attention. The output has the layout and dtype of `q`; a query that sees no key gives zeros.
+    """Dense attention. The output has the layout and dtype of `q`; a query that sees no key gives zeros.
 
     Args:
         k, v: May have fewer heads than `q`; each then serves consecutive query heads.
-        backend: "auto", or a name in `table.BACKENDS`.
+        backend: "auto", or a name in `table.BACKENDS`. All but kitchen_int8 and sage are exact.
         mask: Broadcasts to (batch, heads, queries, keys). True is visible; floats are added to the scores.
         scale: Multiplies the scores. The default is 1 / sqrt(head size).
         causal: Query `i` sees the keys up to `i`, also when the lengths differ.

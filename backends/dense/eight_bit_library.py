@@ -1,0 +1,93 @@
+"""What the backends that call an 8-bit library share: its limits, its trial launch, and offsets that fit 32 bits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..contract import Call
+from ..kernels.support import failed_trial, trial_call
+from ..refusals import dtype_name, not_inference_in, one_line
+from . import installed_kernels
+from .backend import Backend
+from .pytorch import PYTORCH
+
+
+@dataclass(frozen=True)
+class EightBitLibrary:
+    name: str  # of the backend
+    package: str
+    module: str
+    load: Callable[[], object]  # imports what `attend` calls
+    lacks_gpu: Callable[[torch.device], str | None]  # what it needs of a GPU, if this one lacks it
+    lacks_call: Callable[[Call], str | None]
+    attend: Callable[[Call], Tensor]
+    describe: Callable[[Call], str]
+    widths: tuple[int, ...]  # each has a kernel of its own, and a head is padded to the next
+    trial_tokens: int
+    tolerance: float
+    remedy: str
+
+    def backend(self) -> Backend:
+        return Backend(self.name, self._unavailable, self._declines, self.attend, self.describe, None, self.tolerance)
+
+    def _unavailable(self, device: torch.device) -> str | None:
+        if installed_kernels.gpu_of(device) is None:
+            return f"{self.name} needs an NVIDIA or AMD GPU, but the device is {device.type}. Use the auto backend."
+        if failure := failed_import(self):
+            return f"{self.name} needs {self.package}, which is {failure}. {self.remedy}"
+        if lack := self.lacks_gpu(device):
+            return f"{self.name} needs {lack}. Use the auto backend."
+        return self._failed_trial(device, torch.float16, 128, False)
+
+    def _declines(self, call: Call) -> str | None:
+        if reason := not_inference_in((torch.float16, torch.bfloat16), call, self.name):
+            return reason
+        q, head_size = call.q, call.q.shape[3]
+        if head_size > self.widths[-1]:
+            lack = f"takes heads of up to {self.widths[-1]}, but this call's have {head_size}"
+        elif call.v.shape[3] != head_size:
+            lack = f"needs values as wide as keys, but they are {call.v.shape[3]} and {head_size} wide"
+        elif not (lack := self.lacks_call(call) or ""):
+            return self._failed_trial(q.device, q.dtype, padded_width(call, self.widths), call.mask is not None)
+        return f"{self.name} {lack}. Use the auto backend."
+
+    def _failed_trial(self, device: torch.device, dtype: torch.dtype, width: int, is_masked: bool) -> str | None:
+        failure = failed_trial(_trial, self.tolerance, device, dtype, width, is_masked, self)
+        heads = f"{dtype_name(dtype)} heads of {width}"
+        return failure and f"{self.package} failed its trial launch for {heads}: {failure}. {self.remedy}"
+
+
+@cache
+def failed_import(library: EightBitLibrary) -> str | None:
+    try:
+        library.load()
+    except Exception as error:  # a stale binary raises anything
+        if isinstance(error, ModuleNotFoundError) and error.name == library.module:
+            return "not installed"
+        return f"installed but does not load beside torch {torch.__version__} ({one_line(error)})"
+    return None
+
+
+def _trial(
+    device: torch.device, dtype: torch.dtype, width: int, is_masked: bool, library: EightBitLibrary
+) -> tuple[Tensor, Tensor]:
+    def call_on(place: torch.device, dtype: torch.dtype) -> Call:
+        call = trial_call(place, dtype, library.trial_tokens, width)
+        q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (call.q, call.k, call.v))
+        visible = torch.arange(library.trial_tokens, device=place)[None, None, None] % 3 > 0
+        return replace(call, q=q, k=k, v=v, scale=0.8 * call.scale, mask=visible if is_masked else None)
+
+    return library.attend(call_on(device, dtype)).cpu(), PYTORCH.attend(call_on(torch.device("cpu"), torch.float32))
+
+
+def padded_width(call: Call, widths: tuple[int, ...]) -> int:
+    return next(width for width in widths if width >= call.q.shape[3])
+
+
+def addressable(x: Tensor) -> Tensor:
+    """The libraries work out some offsets in 32 bits, and refuse a stride of zero."""
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x if reach < 2**31 and all(x.stride()) else x.clone(memory_format=torch.contiguous_format)

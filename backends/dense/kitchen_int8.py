@@ -1,0 +1,78 @@
+"""comfy-kitchen's attention, in which both products are 8-bit. ComfyUI installs that package."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import chunks
+from ..contract import Call
+from ..kernels.launch import on_device
+from ..masks import HIDDEN_BELOW, blind_rows, peak_at_zero
+from .eight_bit_library import EightBitLibrary, addressable, padded_width
+
+WIDTHS = (64, 128, 256)
+MAX_LAUNCH_ELEMENTS = 2**30
+MAX_BUILT_MASK = 2**26  # entries, in float32
+
+
+def _functions() -> tuple[Any, Any]:
+    from comfy_kitchen import int8_attention, int8_attention_is_available
+
+    return int8_attention, int8_attention_is_available
+
+
+def _lacks_gpu(device: torch.device) -> str | None:
+    if _functions()[1](device):
+        return None
+    return (
+        "comfy-kitchen's compiled extension, and an NVIDIA GPU of capability 7.5 or later or an AMD one with matrix "
+        "cores, but comfy-kitchen finds no kernel for this GPU"
+    )
+
+
+def _kernel_mask(mask: Tensor | None) -> Tensor | None:
+    """The kernel marks a hidden key with a finite score, which a bias must neither pass nor overflow."""
+    if mask is None or mask.dtype == torch.bool:
+        return mask
+    bias = peak_at_zero(mask)
+    return bias.masked_fill_(bias < HIDDEN_BELOW, -torch.inf)
+
+
+def _launch(call: Call) -> Tensor:
+    mask = _kernel_mask(call.mask)
+    with on_device(call.q.device):
+        output = _functions()[0](*map(addressable, (call.q, call.k, call.v)), scale=call.scale, attn_mask=mask)
+    return output if mask is None else output.masked_fill_(blind_rows(mask), 0.0)
+
+
+def _attend_batch(call: Call) -> Tensor:
+    mask, has_alibi = call.mask, call.alibi_slopes is not None
+    copies_rows = mask is not None and mask.is_floating_point() and call.has_query_mask
+    if not (copies_rows or call.causal or has_alibi):
+        return _launch(call)
+    heads_per_mask = 1 if has_alibi or (mask is not None and mask.shape[1] > 1) else call.q.shape[1]
+    return chunks.in_query_blocks(call, _launch, MAX_BUILT_MASK * heads_per_mask)
+
+
+def _attend(call: Call) -> Tensor:
+    _, heads, queries, _ = call.q.shape
+    elements = heads * max(queries, call.k.shape[2]) * padded_width(call, WIDTHS)
+    rows = min(MAX_LAUNCH_ELEMENTS // elements, chunks.MAX_LAUNCH_BATCH // heads)
+    return chunks.by_batch(call, _attend_batch, max(1, rows))
+
+
+KITCHEN_INT8 = EightBitLibrary(
+    name="kitchen_int8",
+    package="comfy-kitchen",
+    module="comfy_kitchen",
+    load=_functions,
+    lacks_gpu=_lacks_gpu,
+    lacks_call=lambda call: None,
+    attend=_attend,
+    describe=lambda call: "comfy-kitchen's 8-bit attention",
+    widths=WIDTHS,
+    trial_tokens=1100,  # above 1024 keys it takes the kernel that large calls get
+    tolerance=0.04,
+    remedy="Update ComfyUI's requirements (`pip install -U comfy-kitchen`), or use the auto backend.",
+).backend()
