@@ -20,7 +20,8 @@ class AttentionBackendPatch:
     CATEGORY = "model/patch"
     DESCRIPTION = (
         "Chooses what computes this model's attention. adaptive_sparse and sliding_tile are faster because they "
-        "skip most of it; the other backends are exact. After each run the node reports what ran."
+        "skip most of it, and kitchen_int8 and sage because they compute it in 8 bits; the other backends are exact. "
+        "After each run the node reports what ran."
     )
     SEARCH_ALIASES = ("sliding tile attention", "sparse attention", "flash attention", "triton", "speed up")
     RETURN_TYPES = ("MODEL",)
@@ -33,7 +34,8 @@ class AttentionBackendPatch:
             "auto: exact attention, by the kernel that is usually fastest on this kind of card. It keeps a choice "
             "made by an earlier node or a launch flag. "
             + "".join(f"{name}: {method.summary}. " for name, method in METHODS.items())
-            + "The others are exact, and need their hardware."
+            + "kitchen_int8, sage: dense attention in 8 bits by comfy-kitchen or SageAttention, approximate, and "
+            "faster on consumer cards. The others are exact, and need their hardware."
         )
         strict = (
             "Off: a backend that this machine lacks gives way to auto, with a notice. "

@@ -21,6 +21,13 @@ def function_name(function: Attention) -> str:
     return getattr(function, "__qualname__", type(function).__name__).replace(".<locals>", "")
 
 
+def attention_behind(override: Attention) -> Attention:
+    """ComfyUI's own backend node wraps the function that it was given in one of a fixed name."""
+    names = getattr(getattr(override, "__code__", None), "co_freevars", ())
+    cells = dict(zip(names, getattr(override, "__closure__", None) or (), strict=False))
+    return cells["optimized_attention"].cell_contents if "optimized_attention" in cells else override
+
+
 @lru_cache(maxsize=16)
 def is_users_choice(function: Attention) -> bool:
     """Whether the host's attention function comes from a launch flag, such as --use-sage-attention."""

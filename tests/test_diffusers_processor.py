@@ -40,6 +40,7 @@ def test_a_tiny_unet_gives_the_same_output(device, backend, fuse):
     if backend != "auto" and (reason := BACKENDS[backend].unavailable(device)):
         pytest.skip(reason)
     dtype, tolerance = (torch.float32, 1e-5) if backend in ("auto", "pytorch", "neuron_bmm") else (torch.float16, 5e-3)
+    allowed = (BACKENDS[backend].tolerance if backend in BACKENDS else None) or tolerance
     unet = diffusers.UNet2DConditionModel(
         block_out_channels=(32, 32),
         layers_per_block=1,
@@ -60,7 +61,7 @@ def test_a_tiny_unet_gives_the_same_output(device, backend, fuse):
     if fuse:
         unet.fuse_qkv_projections()
     unet.set_attn_processor(BackendProcessor(backend))
-    assert reference.relative_error(unet(**inputs, encoder_attention_mask=padding).sample, want) < tolerance
+    assert reference.relative_error(unet(**inputs, encoder_attention_mask=padding).sample, want) < allowed
 
 
 @pytest.mark.parametrize("fuse", [False, True])

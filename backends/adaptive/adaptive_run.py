@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..contract import Call
 from ..kernels.adaptive_constants import FEWEST_DRAWN, GROUP
+from ..sparse import costs
 from ..sparse.by_step import DENSE
 from ..sparse.guidance import Role
 from ..sparse.method import OUTSIDE_SCHEDULE, SHORT_SIDE, SparsePass, SparseRun, rows_by_prompt, rows_of
@@ -23,6 +25,7 @@ from .adaptive_record import AdaptiveRecord
 from .adaptive_settings import AdaptiveSettings
 from .layer_densities import Layer, LayerDensities, root_mean_square
 
+RAISED_PAST_GAIN = "max_error raised its density to where dense attention is faster. A higher max_error avoids that."
 NOT_SHARED = (
     "Some prompts could not share the first prompt's groups of queries, so guidance multiplies their attention error. "
     "They differ in their number of tokens or in their model. If the result suffers, raise density."
@@ -101,6 +104,9 @@ class AdaptivePass(SparsePass[AdaptiveRun]):
         if all(piece.adaptive.is_dense for piece in pieces):
             return "its error was above max_error"
         executor = adaptive_executors.choose(next(piece.adaptive for piece in pieces if not piece.adaptive.is_dense))
+        if isinstance(worthwhile := self._dense_where_slower(pieces, executor, call, whole.density), str):
+            return worthwhile
+        pieces = worthwhile
         self.count_call(f"adaptive sparse, {executor.name} executor", executor.note)
         if len(pieces) == 1:
             return self._attend(executor, pieces[0], layer).output
@@ -167,6 +173,27 @@ class AdaptivePass(SparsePass[AdaptiveRun]):
                 adaptive = replace(whole, dense=rows_of(whole.dense, part), density=densities[first])
                 yield Piece(role, range(first, first + size), part, adaptive)
 
+    def _dense_where_slower(
+        self, pieces: list[Piece], executor: adaptive_executors.AdaptiveExecutor, call: LayerCall, asked: float
+    ) -> list[Piece] | str:
+        """The pieces, of which those that would lose are now dense. If that leaves none sparse, the reason."""
+        kept, reason = [], ""
+        for piece in pieces:
+            adaptive = piece.adaptive
+            judge = partial(self.why_slower, costs.ADAPTIVE, executor, adaptive.dense, call)
+            if not adaptive.is_dense and (why := judge(_share_of_pairs(adaptive))):
+                reason = why if judge(_share_of_pairs(replace(adaptive, density=asked))) else RAISED_PAST_GAIN
+                if self.run.strict:
+                    self.run.report.note(reason, "Kept sparse by strict")
+                else:
+                    piece = replace(piece, adaptive=replace(adaptive, density=DENSE))
+            kept.append(piece)
+        if all(piece.adaptive.is_dense for piece in kept):
+            return reason
+        if reason and not self.run.strict:
+            self.run.report.note(reason, "Some clips of a batch ran dense")
+        return kept
+
     def _attend(self, executor: adaptive_executors.AdaptiveExecutor, piece: Piece, layer: Layer) -> Outcome:
         adaptive, role, q = piece.adaptive, piece.role, piece.adaptive.dense.q
         if adaptive.is_dense:
@@ -181,6 +208,12 @@ class AdaptivePass(SparsePass[AdaptiveRun]):
             role.keep(kind, outcome.groups, q.device)
         self.measured.append(Measured(layer, piece.clips, adaptive.density, outcome.density, outcome.error))
         return outcome
+
+
+def _share_of_pairs(adaptive: AdaptiveCall) -> float:
+    """As expected before the draw, with the exact tokens' pairs."""
+    read = adaptive.drawn_keys + GROUP * len(adaptive.own_shifts) + adaptive.exact_keys
+    return 1 - (1 - read / adaptive.keys) * adaptive.ordinary_queries / adaptive.queries
 
 
 def _lowest_density(adaptive: AdaptiveCall) -> float:

@@ -12,6 +12,10 @@ class AdaptiveSettings(SparseSettings):
     max_error: float = 0.15
     eight_bit: bool = True
 
+    @property
+    def allows_8bit(self) -> bool:
+        return self.eight_bit
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 <= self.max_error < math.inf:

@@ -4,6 +4,7 @@ Left to itself it overflows on large values, ignores masks, and in version 1 ove
 padding behind them. Each of those is mended here.
 """
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -34,10 +35,8 @@ def _sageattn() -> Any:
 
 
 def version() -> int:
-    """By what it has, since builds for Windows are numbered in many ways."""
-    import sageattention
-
-    return 2 if hasattr(sageattention, "sageattn_qk_int8_pv_fp8_cuda") else 1
+    """Of the loaded package, by what it has, since builds for Windows are numbered in many ways."""
+    return 2 if hasattr(sys.modules.get("sageattention"), "sageattn_qk_int8_pv_fp8_cuda") else 1
 
 
 def _lacks_gpu(device: torch.device) -> str | None:

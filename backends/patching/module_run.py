@@ -12,6 +12,7 @@ from ..contract import BackendError
 from ..dense import auto
 from ..dense.functions import backend_for
 from ..dense.table import BACKENDS
+from ..sparse.dense_steps import eight_bit_backend
 from ..sparse.guidance import Guidance
 from ..sparse.method import SparsePass, SparseRun
 from ..sparse.model_call import ModelCall, Prompt
@@ -179,13 +180,14 @@ class DenoiserCall:
             call.places = exchanged_places(streams, ranks.count, call.q.device)
 
     def _attend_densely(self, call: SdpaCall, reason: str) -> Tensor:
-        name = self._run.choice.name
+        name, settings = self._run.choice.name, self._run.choice.settings
         is_named = name in BACKENDS
         if is_named and (lack := BACKENDS[name].unavailable(call.q.device)) is not None:
             raise BackendError(f"{name} cannot run on {call.q.device}. {lack}")
         try:
             dense = call.as_given()
-            backend = backend_for(name if is_named else "auto", dense)
+            eight_bit = settings and eight_bit_backend(settings, self._run.report, call, dense)
+            backend = eight_bit or backend_for(name if is_named else "auto", dense)
         except (ValueError, BackendError) as refusal:
             return self._leave_to_sdpa(call, str(refusal))
         self._run.report.count(backend.describe(dense) if is_named else auto.describe(backend, dense), reason)

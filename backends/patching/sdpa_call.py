@@ -26,6 +26,7 @@ class SdpaCall:
     empty_heads: int = 0  # at the end, where the ranks do not divide the heads
 
     needs_full_precision = False  # SDPA has no such mark
+    chosen_attention = ""  # any other attention never reaches the patch
 
     @property
     def heads(self) -> int:

@@ -48,6 +48,10 @@ class TileSettings(SparseSettings):
         )
 
     @property
+    def allows_8bit(self) -> bool:
+        return self.qk_8bit
+
+    @property
     def window_source(self) -> str:
         return "strategy" if self.strategy is not None else "auto" if self.windows.is_auto else "typed"
 

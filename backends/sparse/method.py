@@ -12,7 +12,10 @@ from torch import Tensor
 
 from ..contract import BackendError, Call
 from ..torch_modes import is_capturing_graph, own_dtypes_and_devices
+from . import costs
 from .by_step import DENSE, rule_for
+from .dense_steps import rival_of
+from .executor_choice import Executor
 from .figures import EIGHT_BIT_ERROR, percent
 from .model_call import LayerCall, ModelCall, Prompt
 from .report import Fact, Report, counted
@@ -169,6 +172,15 @@ class SparsePass(ABC, Generic[RunT]):
         self.run.report.count(computed_by)
         if note:
             self.run.report.note(note)
+
+    def why_slower(
+        self, method_costs: costs.Costs, executor: Executor[Any, Any], dense: Call, call: LayerCall, density: float
+    ) -> str | None:
+        """Why a call with this share of all pairs would lose to the dense attention that it replaces."""
+        if (card := costs.card_of(dense.q.device)) is None:
+            return None
+        rival = rival_of(self.run.settings, card, call, dense)
+        return costs.why_slower(method_costs, executor, card, dense, density, rival)
 
     def _decline(self, refusal: str) -> str:
         if self.run.strict:

@@ -66,6 +66,7 @@ class LayerCall(Protocol):
     """An attention call in the host's own form. Most stay dense, so only these sizes are worked out for all."""
 
     hidden_keys: range  # a method may hide these from whatever computes the call
+    chosen_attention: str  # the name of the dense attention that the user has chosen, or empty
 
     @property
     def heads(self) -> int: ...

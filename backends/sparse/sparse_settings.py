@@ -29,6 +29,10 @@ class SparseSettings:
                 "Type two numbers from 0 to 1 with the start first, such as 0.2 and 1.0."
             )
 
+    @property
+    def allows_8bit(self) -> bool:
+        return False
+
     @classmethod
     def input_names(cls) -> list[str]:
         """Those of the method's settings node."""

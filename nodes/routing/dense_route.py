@@ -1,6 +1,6 @@
 """Gives dense calls to a backend. On small calls deciding takes longer than computing, so it decides once a shape."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -15,8 +15,10 @@ from ...backends.kernels.launch import starts_aligned
 from .host_call import HostCall
 
 UPCAST = "ComfyUI upcasts this attention to float32"
+FULL_PRECISION = "the model marks it as needing full precision"
 
 Geometry = tuple[torch.Size, tuple[int, ...]]  # shape and strides
+EightBit = Callable[[HostCall, Call], Backend | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +43,14 @@ class Decision:
 class DenseRoute:
     """Lasts for one sampling run. Several threads may use it."""
 
-    def __init__(self, backend: Backend | None, strict: bool) -> None:
+    def __init__(self, backend: Backend | None, strict: bool, eight_bit: EightBit | None = None) -> None:
+        """`eight_bit` may name a backend for a call, ahead of auto."""
         self.backend = backend  # None is auto
         self.strict = strict
+        self._eight_bit = eight_bit
         self._decisions: dict[Hashable, Decision] = {}
+        # For the calls that an approximate backend must leave alone.
+        self.exact = DenseRoute(None, strict) if backend is not None and backend.tolerance is not None else None
 
     def attend(self, call: HostCall) -> tuple[Tensor, str] | str:
         """The output and what computed it, or why the call was declined."""
@@ -56,11 +62,11 @@ class DenseRoute:
             dense = call.to_call()
         except ValueError as error:
             return self._decline(str(error))
-        backend = self.backend or auto.choose(dense)
+        backend = self.backend or (self._eight_bit(call, dense) if self._eight_bit else None) or auto.choose(dense)
         if (refusal := backend.unavailable(dense.q.device) or backend.declines(dense)) is not None:
             return self._decline(f"{UPCAST}. {refusal}" if call.is_upcast else refusal)
         description = backend.describe(dense) if self.backend else auto.describe(backend, dense)
-        if kind is not None:
+        if kind is not None and backend.tolerance is None:  # SageAttention has to see a graph's capture begin
             q, k, v = ((x.shape, x.stride()) for x in (dense.q, dense.k, dense.v))
             is_plain = backend is PYTORCH and is_plain_sdpa(dense)
             self._decisions[kind] = Decision(backend, description, q, k, v, dense.scale, is_plain)
@@ -85,4 +91,5 @@ def _kind(call: HostCall) -> Hashable | None:
         (k.shape, k.stride(), k.dtype),
         (v.shape, v.stride(), v.dtype),
         (call.heads, keywords.get("skip_reshape"), keywords.get("scale")),
+        (keywords.get("low_precision_attention"), keywords.get("attn_precision")),
     )

@@ -13,7 +13,7 @@ from ...backends.stopwatch import Stopwatch
 from .. import host
 from ..host import Attention
 from .allocation_graph import unrecorded
-from .dense_route import UPCAST, DenseRoute
+from .dense_route import FULL_PRECISION, UPCAST, DenseRoute
 from .host_call import HostCall
 
 SLOT = "optimized_attention_override"
@@ -73,6 +73,7 @@ class Router:
         """The output, or why the call is passed on."""
         reason = ""
         if self.sparse is not None:
+            call.chosen_attention = self._chosen_attention(call.func)
             with unrecorded():
                 outcome = self.sparse(call)
             if isinstance(outcome, Tensor):
@@ -84,13 +85,26 @@ class Router:
                 return reason
             if call.is_upcast:
                 return reason or UPCAST
+        dense = self.dense
+        if dense.exact is not None and call.needs_full_precision:
+            dense, reason = dense.exact, FULL_PRECISION
         with unrecorded():
-            computed = self.dense.attend(call)
+            computed = dense.attend(call)
         if isinstance(computed, str):
             return computed
         output, description = computed
         self.report.count(description, reason)
         return output
+
+    def _chosen_attention(self, func: Attention) -> str:
+        """The name of what the user has put behind this node, if anything."""
+        if self.dense.backend is not None:
+            return self.dense.backend.name
+        if self.earlier is not None:
+            return self.earlier._chosen_attention(func) or EARLIER_NODE
+        if self.other_override is not None:
+            return host.function_name(host.attention_behind(self.other_override))
+        return host.function_name(func) if host.is_users_choice(func) else ""
 
     def _pass_on(self, call: HostCall, reason: str) -> Tensor:
         if self.earlier is not None:

@@ -23,6 +23,7 @@ class HostCall:
     containers: tuple[Any, ...] = ()  # in which some models hand over q, k and v, so that they can be freed early
     dispatcher: Attention | None = None  # with containers: the host's wrapper of `func`, which takes them
     hidden_keys = range(0)  # text beyond `text_length`
+    chosen_attention = ""  # see `LayerCall`
 
     def __init__(
         self, func: Attention, q: Tensor, k: Tensor, v: Tensor, positional: tuple[Any, ...], keywords: dict[str, Any]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...backends.caches import release_memory
 from ...backends.contract import BackendError
 from ...backends.dense.backend import Backend
+from ...backends.sparse.dense_steps import eight_bit_backend
 from ...backends.sparse.report import Report
 from ...backends.sparse.schedule import Schedule
 from ...backends.sparse.sparse_settings import SparseSettings
@@ -82,7 +84,8 @@ class Run:
                 f"This checkpoint names its own attention kernel ({', '.join(kernels)}), which ComfyUI does not use "
                 "while any attention node is active. Compare the speed with this node bypassed."
             )
-        self.dense = DenseRoute(patch.backend, patch.strict)
+        eight_bit = None if patch.settings is None else partial(eight_bit_backend, patch.settings, self.report)
+        self.dense = DenseRoute(patch.backend, patch.strict, eight_bit)
         self.sparse: SparseHost | None = None
         self.prompt_order: PromptOrder | None = None
         if (settings := patch.settings) is not None:

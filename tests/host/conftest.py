@@ -28,6 +28,12 @@ def server(comfyui, tmp_path_factory):
         yield running
 
 
+@pytest.fixture(autouse=True)
+def no_known_card(monkeypatch):
+    """On a GPU a tiny model's calls would all be judged too small to gain. `test_never_slower.py` turns that on."""
+    monkeypatch.setattr("attention_backends.backends.sparse.costs.card_of", lambda device: None)
+
+
 @pytest.fixture
 def reports():
     with random_models.collected_reports() as collected:

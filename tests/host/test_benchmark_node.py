@@ -191,5 +191,6 @@ def test_on_a_gpu_at_wan_480p(device):
     assert ("triton_amd" if torch.version.hip else "triton_nvidia") in measured
     output_mebibytes = math.prod((shape.tokens, 12, 128, 2)) / 2**20
     for name, row in measured.items():
-        assert float(row["error"]) < (2e-2 if name in ("ComfyUI", *BACKENDS) else 0.5), name
+        dense_limit = (BACKENDS[name].tolerance if name in BACKENDS else None) or 2e-2
+        assert float(row["error"]) < (dense_limit if name in ("ComfyUI", *BACKENDS) else 0.5), name
         assert float(row["memory"].removesuffix(" MiB").replace(",", "")) >= output_mebibytes - 1, name
