@@ -10,6 +10,7 @@ import { markReportsEarlier, showResults, storedResult, storeResult, workflowOf 
 
 const PANELS = {
   AttentionBackendPatch: addReport,
+  RaylightAttentionBackend: addReport,
   SlidingTileSettings: (node) => new Picture(node),
   AttentionBenchmark: addBenchmarkTable,
 };

@@ -5,6 +5,8 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const MAX_RESULTS = 200;
+// A report does not say which of the two kinds of node it is for.
+const STORED_AS = { RaylightAttentionBackend: "AttentionBackendPatch" };
 const results = new Map();
 const viewers = new WeakMap();
 
@@ -59,7 +61,7 @@ export async function workflowOf(prompt) {
 /** Shows the open workflow's results: all of them, or the one stored under `only`. */
 export function showResults(only) {
   for (const [id, node] of walk(rootGraph())) {
-    const key = keyOf(rootGraph().id, node.comfyClass, id);
+    const key = keyOf(rootGraph().id, STORED_AS[node.comfyClass] ?? node.comfyClass, id);
     if (results.has(key) && key === (only ?? key)) viewers.get(node)?.(results.get(key));
   }
 }

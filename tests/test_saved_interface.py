@@ -25,6 +25,8 @@ SNAPSHOT = {
                     "neuron_bmm",
                     "pytorch",
                     "adaptive_sparse",
+                    "kitchen_int8",
+                    "sage",
                 ],
                 "auto",
             ),
@@ -72,6 +74,11 @@ SNAPSHOT = {
         ("STRING", "IMAGE"),
     ),
 }
+SNAPSHOT["RaylightAttentionBackend"] = (
+    "Attention Backend (raylight)",
+    [("ray_actors", "RAY_ACTORS", None), *SNAPSHOT["AttentionBackendPatch"][1][1:]],
+    ("RAY_ACTORS",),
+)
 
 
 def inputs(node_id):

@@ -13,6 +13,7 @@ from ..sparse.model_call import ExpectedSequence, LayerCall, ModelCall
 from ..sparse.report import Fact, Report
 from ..sparse.sampled_error import sampled_error
 from ..sparse.schedule import Schedule
+from ..sparse.typed_text import format_numbers
 from . import executors
 from .geometry import Thw, Tiling, TokenSequence, tiling_of
 from .selection import select_windows
@@ -45,6 +46,9 @@ class TileRun(SparseRun[TileSettings]):
             unknown = f"sliding tiles do not know this model ({model.name}). adaptive_sparse works on any"
             self.report.warn(f"Attention stayed dense, because {doubt or unknown}.")
             return None
+        if model_call.ranks.count > 1:
+            heads = format_numbers(model_call.ranks.own_heads(model.heads))
+            self.report.note(f"those of this rank's heads ({heads}). The others show as dense.", "Figures and windows")
         self.record.videos.add((sequence.grid_thw, model.heads))
         return TilePass(self, model_call, sequence)
 

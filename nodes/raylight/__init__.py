@@ -1,0 +1,1 @@
+"""The node for raylight, which spreads a model over several GPUs with Ray and xDiT."""

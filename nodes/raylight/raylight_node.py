@@ -1,0 +1,105 @@
+"""The "Attention Backend (raylight)" node. It runs in ComfyUI's process, and the model in raylight's workers."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...backends.contract import BackendError
+from ...backends.sparse.ranks import RING
+from ...backends.sparse.sparse_settings import SparseSettings
+from ..attention_backend import AUTO, AttentionBackendPatch
+from ..methods import METHODS
+from . import report_return
+from .rank_run import patch_worker
+
+ABSENT = (
+    "This node needs raylight, which is not installed or did not load. Install raylight in ComfyUI Manager. "
+    "On one GPU, use Attention Backend instead."
+)
+TOO_OLD = (
+    "This raylight is too old: it has no inner-attention hook that leaves out padded keys ({missing} is missing). "
+    "Update raylight."
+)
+NOT_SPLIT = "raylight calls this node only when it splits the sequence. Set ulysses_degree on its Ray Init Actor node."
+
+
+class RaylightAttentionBackend:
+    CATEGORY = "model/patch"
+    DESCRIPTION = (
+        "Attention Backend for a model that raylight spreads over several GPUs. Each GPU computes its share of the "
+        "heads. It needs raylight, and a model that reaches its inner-attention hook, such as MiniMax H3."
+    )
+    SEARCH_ALIASES = ("multi-GPU", "ray", "ulysses", "sequence parallel", "xDiT")
+    RETURN_TYPES = ("RAY_ACTORS",)
+    RETURN_NAMES = ("ray_actors",)
+    OUTPUT_TOOLTIPS = ("The same workers, with their model patched. Link them to a raylight sampler.",)
+    FUNCTION = "patch"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        inputs = AttentionBackendPatch.INPUT_TYPES()
+        required = inputs["required"]
+        del required["model"]
+        required["backend"][1]["tooltip"] = (
+            "auto: the exact kernel that is chosen in raylight. "
+            f"{' and '.join(METHODS)}: sparse attention, faster and approximate. "
+            "The others are dense, and need their hardware."
+        )
+        workers = "RAY_ACTORS", {"tooltip": "raylight's workers, from its model loader."}
+        return inputs | {"required": {"ray_actors": workers, **required}}
+
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> bool:
+        """ComfyUI asks at the start of every prompt, also when the node is cached."""
+        report_return.listen()
+        return False
+
+    def patch(
+        self,
+        ray_actors: dict[str, Any],
+        backend: str = AUTO,
+        strict: bool = False,
+        settings: SparseSettings | None = None,
+        unique_id: str | None = None,
+    ) -> tuple[dict[str, Any]]:
+        _check_raylight()
+        import ray
+
+        workers = ray_actors["workers"]
+        parallel = ray.get(workers[0].get_parallel_dict.remote())
+        if not parallel.get("is_xdit"):
+            raise BackendError(NOT_SPLIT)
+        if parallel.get("ring_degree", 1) > 1 and backend != AUTO:
+            raise BackendError(RING if backend in METHODS else f"{backend} cannot serve ring attention. Choose auto.")
+        splits_prompts = parallel.get("cfg_degree", 1) > 1
+        # The second call's arguments can only be read once the first has run.
+        for call in [(_pack_finder(),), (patch_worker, backend, strict, settings, unique_id, splits_prompts)]:
+            ray.get([worker.model_function_runner.remote(*call) for worker in workers])
+        report_return.expect_from(workers[0], unique_id)
+        return (ray_actors,)
+
+
+def _check_raylight() -> None:
+    if "raylight" not in sys.modules:
+        raise BackendError(ABSENT)
+    try:
+        import raylight.distributed_modules.inner_attention
+        import raylight.distributed_modules.key_padding  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise BackendError(TOO_OLD.format(missing=error.name)) from error
+
+
+def _pack_finder() -> Callable[[Any], Any]:
+    """ComfyUI names a pack after its path, so no worker could import it. Ray sends a nested function whole."""
+    name, folder = __name__.rsplit(".", 3)[0], str(Path(__file__).resolve().parents[2])
+
+    def find_pack(model: Any) -> Any:
+        if not Path(folder).is_dir():
+            raise RuntimeError(f"A raylight worker cannot see {folder}. Put the pack at that path on every machine.")
+        package = type(sys)(name)
+        package.__path__ = [folder]
+        sys.modules.setdefault(name, package)
+        return model
+
+    return find_pack
