@@ -119,6 +119,8 @@ class _SdpaMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is scaled_dot_product_attention:
             return _intercept(*args, **(kwargs or {}))
+        if func is Tensor.unflatten and torch.compiler.is_compiling():  # under a mode, that method cannot be traced
+            return torch.unflatten(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 

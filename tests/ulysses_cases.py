@@ -1,0 +1,81 @@
+"""Samples tiny pipelines alone and through diffusers' own Ulysses exchange: `python ulysses_cases.py FOLDER`."""
+
+import sys
+
+import torch
+from diffusers import ContextParallelConfig
+
+import checkout
+import tiny_pipelines
+from gloo_ranks import on_ranks
+from tiny_pipelines import MIN_TOKENS, build
+
+ADAPTIVE = "adaptive_sparse", {"density": 0.4, "max_error": 0}
+RAISING = "adaptive_sparse", {"density": 0.4, "max_error": 0.085, "start_percent": 0}
+TILES = "sliding_tile", {"tile": "2,4,4", "windows": "0: 1,1,3; 1: 1,3,1; 2: 3,1,1; rest: 1,1,1"}
+ODD = (3, 15, 17)
+# The family, its options, the backend, and whether the ranks divide its tokens and heads.
+CASES = {
+    "dense": (tiny_pipelines.wan, {}, ("pytorch", {}), True),
+    "adaptive": (tiny_pipelines.wan, {}, ADAPTIVE, True),
+    "max_error": (tiny_pipelines.wan, {}, RAISING, True),
+    "windows by head": (tiny_pipelines.wan, {}, TILES, True),
+    "odd tokens": (tiny_pipelines.wan, {"grid": ODD}, RAISING, False),
+    "odd heads": (tiny_pipelines.wan, {"heads": 7}, RAISING, False),
+    "odd tokens and heads, tiles": (tiny_pipelines.wan, {"grid": ODD, "heads": 7}, TILES, False),
+    "stacked prompts": (tiny_pipelines.ltx, {}, ADAPTIVE, True),
+    "two streams": (tiny_pipelines.flux, {}, ADAPTIVE, True),
+    "two odd streams": (tiny_pipelines.flux, {"size": (25, 31), "text": 7}, ADAPTIVE, False),
+    "two streams and a mask": (tiny_pipelines.qwen_image, {}, ADAPTIVE, True),
+}
+
+
+def gather_uneven(outputs, tensor, group=None, all_gather=torch.distributed.all_gather):
+    """diffusers collects the model's output with sizes that differ, which NCCL takes and gloo does not."""
+    if len({output.shape for output in outputs}) == 1:
+        return all_gather(outputs, tensor, group)
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output.copy_(tensor) if rank == group.rank() else output, rank, group)
+
+
+def without_text_mask(module, args, kwargs):
+    return args, kwargs | {"encoder_attention_mask": None}
+
+
+def sample_all(rank, count):
+    from attention_backends.backends import BackendError, apply
+
+    results = {}
+    for name, (family, options, (backend, settings), is_even) in CASES.items():
+        tiny = build(family, **options)
+        if family is tiny_pipelines.ltx:  # diffusers does not split its text mask by head, and fails on it
+            tiny.pipeline.transformer.register_forward_pre_hook(without_text_mask, with_kwargs=True)
+        if count > 1:
+            config = ContextParallelConfig(ulysses_degree=count, ulysses_anything=not is_even)
+            tiny.pipeline.transformer.enable_parallelism(config=config)
+        sizes = {"min_tokens": MIN_TOKENS} if settings else {}
+        with apply(tiny.pipeline, backend, strict=True, **settings, **sizes) as patch:
+            results[name] = tiny.sample(num_inference_steps=2), patch.report()
+        if count == 1:
+            results[name, "stock"] = tiny.sample(num_inference_steps=2)
+    if count > 1:
+        tiny, results["ring"] = build(tiny_pipelines.wan), []
+        with apply(tiny.pipeline, "adaptive_sparse"):
+            tiny.pipeline.transformer.enable_parallelism(config=ContextParallelConfig(ring_degree=count))
+            try:
+                tiny.sample()
+            except BackendError as error:
+                results["ring"].append(str(error))
+        try:
+            apply(tiny.pipeline, "sliding_tile")
+        except BackendError as error:
+            results["ring"].append(str(error))
+    return results
+
+
+if __name__ == "__main__":
+    checkout.load_pack()
+    torch.accelerator.device_count = lambda: 1  # diffusers divides by it
+    torch.distributed.all_gather = gather_uneven
+    alone = sample_all(0, 1)
+    torch.save({1: [alone]} | {n: on_ranks(n, sys.argv[1], sample_all) for n in (2, 4)}, f"{sys.argv[1]}/all.pt")
