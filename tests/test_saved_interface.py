@@ -76,7 +76,7 @@ SNAPSHOT = {
 }
 SNAPSHOT["RaylightAttentionBackend"] = (
     "Attention Backend (raylight)",
-    [("ray_actors", "RAY_ACTORS", None), *SNAPSHOT["AttentionBackendPatch"][1][1:]],
+    [("ray_actors", "RAY_ACTORS", None), *SNAPSHOT["AttentionBackendPatch"][1][1:4]],
     ("RAY_ACTORS",),
 )
 

@@ -39,15 +39,19 @@ class RaylightAttentionBackend:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         inputs = AttentionBackendPatch.INPUT_TYPES()
-        required = inputs["required"]
-        del required["model"]
+        required = {name: inputs["required"][name] for name in ("backend", "strict")}
         required["backend"][1]["tooltip"] = (
             "auto: the exact kernel that is chosen in raylight. "
             f"{' and '.join(METHODS)}: sparse attention, faster and approximate. "
             "The others are dense, and need their hardware."
         )
         workers = "RAY_ACTORS", {"tooltip": "raylight's workers, from its model loader."}
-        return inputs | {"required": {"ray_actors": workers, **required}}
+        optional = {"settings": inputs["optional"]["settings"]}
+        return {
+            "required": {"ray_actors": workers, **required},
+            "optional": optional,
+            "hidden": {"unique_id": "UNIQUE_ID"},
+        }
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> bool:
