@@ -38,8 +38,8 @@ class AdaptiveSparseSettings(SettingsNode):
             "eight_bit": widget(
                 "BOOLEAN",
                 AdaptiveSettings.eight_bit,
-                "Allows 8-bit arithmetic where it is faster, but never in calls that the model marks as needing full "
-                "precision. No kernel uses it yet, so it changes nothing.",
+                "Allows 8-bit arithmetic, in sparse and in dense steps, on cards where it is faster. Never in calls "
+                "that the model marks as needing full precision.",
                 advanced=True,
             ),
         }

@@ -61,7 +61,8 @@ class SlidingTileSettings(SettingsNode):
             "qk_8bit": widget(
                 "BOOLEAN",
                 TileSettings.qk_8bit,
-                "Allow scores from 8-bit queries and keys, on cards where that is faster. Slightly less exact.",
+                "Allows 8-bit arithmetic, in sparse and in dense steps, on cards where it is faster. Slightly less "
+                "exact.",
                 advanced=True,
             ),
         }
