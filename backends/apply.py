@@ -20,7 +20,7 @@ from .patching.denoisers import Denoiser, Inputs, denoisers_of
 from .patching.module_run import Choice, DenoiserCall, ModuleRun
 from .patching.step_clocks import CallClock, Moment, SchedulerClock
 from .sliding_tile.strategy import Strategy
-from .sparse.running_layer import RunningLayer
+from .sparse.running_layer import RunningLayer, between_graphs
 from .sparse_methods import SPARSE_RUNS
 
 NOT_CALLED = "The patched model has not been called. Call the module itself: its forward method skips the patch."
@@ -128,7 +128,7 @@ class AppliedPatch:
         self._running = RunningLayer()
         self._hooks = []
         for denoiser in denoisers:
-            before, after = (torch.compiler.disable(partial(hook, denoiser)) for hook in (self._before, self._after))
+            before, after = (between_graphs(partial(hook, denoiser)) for hook in (self._before, self._after))
             self._hooks.append(denoiser.module.register_forward_pre_hook(before, with_kwargs=True))
             self._hooks.append(denoiser.module.register_forward_hook(after, always_call=True))
             if choice.method is not None:  # a hook within a block would split its compiled graph

@@ -226,7 +226,7 @@ def test_offloading_before_or_after_the_patch(offload, patched_first, tiny, devi
     resident = Tiny(build(tiny_pipelines.wan).pipeline.to(device), tiny.inputs)
     if not patched_first:
         OFFLOADS[offload](tiny.pipeline, device)
-    with apply(tiny.pipeline, "adaptive_sparse", **ADAPTIVE):
+    with apply(tiny.pipeline, "adaptive_sparse", strict=True, **ADAPTIVE):
         if patched_first:
             OFFLOADS[offload](tiny.pipeline, device)
         tiny.sample()  # after a run, the pipeline sets its hooks anew
@@ -270,3 +270,12 @@ def test_torch_compile_before_or_after_the_patch(compilation, patched_first, tin
         assert not graphs
     assert reference.relative_error(tiny.sample(), stock) < 1e-6
     assert sparse_sample(tiny)[0].equal(sparse)
+
+
+def test_fullgraph_on_the_whole_denoiser_fails_with_the_remedy(tiny):
+    torch.compiler.reset()
+    with apply(tiny.pipeline, "adaptive_sparse", **ADAPTIVE):
+        compile_wrapper(tiny.pipeline, backend="eager", fullgraph=True)
+        with pytest.raises(Exception, match="Turn fullgraph off"):
+            tiny.sample()
+    assert not torch.overrides.has_torch_function((tokens(),))

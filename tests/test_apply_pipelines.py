@@ -223,7 +223,7 @@ def test_a_pipeline_on_a_gpu_is_sparse_and_is_restored(family):
     tiny.pipeline.to("cuda", torch.bfloat16)
     tiny.inputs = {name: x.cuda() if torch.is_tensor(x) else x for name, x in tiny.inputs.items()}
     stock = tiny.sample()
-    with apply(tiny.pipeline, "adaptive_sparse", strict=True, **ADAPTIVE) as patch:
+    with apply(tiny.pipeline, "adaptive_sparse", strict=True, max_error=0, **ADAPTIVE) as patch:
         sparse = tiny.sample()
         assert tiny.sample().equal(sparse)
     assert "12 calls: adaptive sparse" in patch.report()

@@ -1,8 +1,9 @@
 """Which layer is running. Calls cannot be counted instead: other patches skip, repeat and split them."""
 
+import inspect
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,15 @@ from torch.nn import Module, ModuleList
 from torch.utils.hooks import RemovableHandle
 
 _ATTENTION_NAME = re.compile("attention|attn", re.IGNORECASE)
+_NO_FULL_GRAPH = (
+    "Attention Backend has to run between the model's blocks. Turn fullgraph off, or compile only the blocks."
+)
+
+
+def between_graphs(hook: Callable[..., None]) -> Callable[..., None]:
+    """Keeps torch.compile out of a hook. In a recent PyTorch, its error for fullgraph quotes the remedy."""
+    takes_reason = "reason" in inspect.signature(torch.compiler.disable).parameters
+    return torch.compiler.disable(hook, reason=_NO_FULL_GRAPH) if takes_reason else torch.compiler.disable(hook)
 
 
 def uncompiled(module: Any) -> Any:
@@ -56,11 +66,11 @@ class RunningLayer(threading.local):
         }
 
         # Traced, these would keep the number of the first block that was compiled.
-        @torch.compiler.disable
+        @between_graphs
         def enter(module: Module, inputs: Any) -> None:
             self._entered.append(numbers[module])
 
-        @torch.compiler.disable
+        @between_graphs
         def leave(module: Module, inputs: Any, output: Any) -> None:
             del self._entered[-1:]
 
