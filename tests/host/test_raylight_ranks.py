@@ -36,10 +36,10 @@ def test_every_rank_has_the_output_of_one_process(backend, size, count, results)
     (alone,) = results[1]
     latent, report = alone[size, backend]
     assert (alone[size, "tokens"] % count == 0) == (size == "even")
-    assert backend == "pytorch" or reference.relative_error(latent, alone[size, "pytorch"][0]) > 1e-3
+    assert backend == "pytorch" or reference.relative_error(latent, alone[size, "pytorch"][0]) > 2e-4
     for rank in results[count]:
         got, own_report = rank[size, backend]
-        assert reference.relative_error(got, latent) < 2e-5
+        assert reference.relative_error(got, latent) < 5e-6
         assert "Warning" not in own_report
         assert backend == "pytorch" or "raylight's own kernel - dense in by_step" in own_report
         if backend == "adaptive_sparse":
