@@ -4,6 +4,7 @@ from .nodes.attention_backend import AttentionBackendPatch
 from .nodes.benchmark.node import AttentionBenchmark
 from .nodes.methods import METHODS
 from .nodes.raylight.raylight_node import RaylightAttentionBackend
+from .nodes.result_store import register_results_route
 from .nodes.sliding_tile.preview import register_route
 from .nodes.sliding_tile.strategy_loader import SlidingTileStrategy, register_folder
 
@@ -25,3 +26,4 @@ WEB_DIRECTORY = "./js"
 
 register_folder()
 register_route()
+register_results_route()

@@ -1,11 +1,12 @@
 """The "Attention Backend" node."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..backends.contract import BackendError
 from ..backends.dense.table import BACKENDS
 from ..backends.sparse.sparse_settings import SparseSettings
-from .methods import METHODS, method_of
+from .methods import METHODS, SETTINGS_TYPES, method_of
 from .routing.network import describe
 from .routing.node_reports import NodeReports
 from .routing.run import Patch
@@ -43,14 +44,20 @@ class AttentionBackendPatch:
         )
         titles = " or ".join(method.settings_title for method in METHODS.values())
         settings = f"From {titles}, whichever goes with the backend. Without it, that node's defaults apply."
-        settings_types = ",".join(method.settings_node.RETURN_TYPES[0] for method in METHODS.values())
+        compare = (
+            "During the run, time every method that this machine has on a few of the model's own attention calls, "
+            "and measure its error. The run takes longer, and its result is the same."
+        )
         return {
             "required": {
                 "model": ("MODEL", {"tooltip": "The model to patch."}),
                 "backend": (CHOICES, {"default": AUTO, "tooltip": backend}),
                 "strict": ("BOOLEAN", {"default": False, "tooltip": strict}),
             },
-            "optional": {"settings": (settings_types, {"tooltip": settings})},
+            "optional": {
+                "settings": (SETTINGS_TYPES, {"tooltip": settings}),
+                "compare": ("BOOLEAN", {"default": False, "tooltip": compare}),
+            },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
 
@@ -61,8 +68,15 @@ class AttentionBackendPatch:
         strict: bool = False,
         settings: SparseSettings | None = None,
         unique_id: str | None = None,
+        compare: bool = False,
     ) -> tuple[Any]:
-        return (decide_patch(model, backend, strict, settings, NodeReports(unique_id)).install(model),)
+        reports = NodeReports(unique_id)
+        try:
+            patch = decide_patch(model, backend, strict, settings, reports)
+        except (BackendError, ValueError) as error:
+            reports.refuse(backend, error)
+            raise
+        return (replace(patch, compare=compare).install(model),)
 
 
 def decide_patch(

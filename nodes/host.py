@@ -82,14 +82,24 @@ def running_job() -> Any | None:
     return running[0] if running else None
 
 
+def job_of(prompt_id: str) -> Any | None:
+    """The entry of a running or a finished prompt. A job moves from the first place to the second."""
+    if (job := running_job()) is not None and job[1] == prompt_id:
+        return job
+    prompt_server = server()
+    return prompt_server and prompt_server.prompt_queue.history.get(prompt_id, {}).get("prompt")
+
+
+def workflow_id(job: Any) -> Any:
+    """Node ids repeat between open workflows. API clients may put anything here, or nothing."""
+    try:
+        return job[3]["extra_pnginfo"]["workflow"]["id"]
+    except (LookupError, TypeError):
+        return None
+
+
 def send_to_editor(event: str, payload: dict[str, Any]) -> None:
     """To the browser that queued the running prompt, if there is one."""
     if (prompt_server := server()) is None:
         return
-    job: Any = running_job()
-    # Node ids repeat between open workflows. API clients may put anything here, or nothing.
-    try:
-        workflow = job[3]["extra_pnginfo"]["workflow"]["id"]
-    except (LookupError, TypeError):
-        workflow = None
-    prompt_server.send_sync(event, payload | {"workflow": workflow}, prompt_server.client_id)
+    prompt_server.send_sync(event, payload | {"workflow": workflow_id(running_job())}, prompt_server.client_id)

@@ -1,21 +1,15 @@
 """The table of sparse methods. The dropdown, the settings link, routing, the report and the benchmark follow it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ..backends.adaptive.adaptive_run import AdaptiveRun
 from ..backends.adaptive.adaptive_settings import AdaptiveSettings
-from ..backends.contract import Call
-from ..backends.sliding_tile.tile_run import TileRun
+from ..backends.sliding_tile.tile_run import STEPS_PER_SELECTION, TileRun
 from ..backends.sliding_tile.tile_settings import TileSettings
 from ..backends.sparse.method import SparseRun
 from ..backends.sparse.sparse_settings import SparseSettings
-from .adaptive.adaptive_contender import adaptive_contender
 from .adaptive.adaptive_node import AdaptiveSparseSettings
-from .benchmark.contender import Contender
-from .benchmark.shape import AttentionShape
-from .sliding_tile.tile_contender import tile_contender
 from .sliding_tile.tile_node import SlidingTileSettings
 
 
@@ -25,7 +19,7 @@ class SparseMethod:
     summary: str  # for the dropdown's tooltip
     defaults: SparseSettings
     settings_node: Any  # its class name is the node's id
-    contender: Callable[[Call, AttentionShape], Contender]  # its row in the benchmark
+    steps_per_plan: int = 1  # how long one choice of keys lasts
 
     @property
     def settings_title(self) -> str:
@@ -40,17 +34,17 @@ METHODS = {
             "sparse attention for video models, faster and approximate",
             TileSettings(),
             SlidingTileSettings,
-            tile_contender,
+            STEPS_PER_SELECTION,
         ),
         SparseMethod(
             AdaptiveRun,
             "sparse attention for any video or image model, faster and approximate",
             AdaptiveSettings(),
             AdaptiveSparseSettings,
-            adaptive_contender,
         ),
     )
 }
+SETTINGS_TYPES = ",".join(method.settings_node.RETURN_TYPES[0] for method in METHODS.values())
 
 
 def method_of(settings: SparseSettings) -> SparseMethod:

@@ -36,6 +36,12 @@ def is_sampler_after(node_id: str, other: str) -> bool:
     return "LATENT" in _output_types(job[2], other) and node_id in _with_ancestors(job[2], [other])
 
 
+def inputs_behind(graph: Graph, node_id: str) -> Graph:
+    """The node, and all that it depends on."""
+    behind = _with_ancestors(graph, [node_id])
+    return {node: {name: graph[node].get(name) for name in ("class_type", "inputs")} for node in behind}
+
+
 def _links(graph: Graph, node: str) -> Iterator[list[Any]]:
     for value in graph[node].get("inputs", {}).values():
         if isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and value[0] in graph:

@@ -32,6 +32,7 @@ SNAPSHOT = {
             ),
             ("strict", "BOOLEAN", False),
             ("settings?", "SLIDING_TILE_SETTINGS,ADAPTIVE_SPARSE_SETTINGS", None),
+            ("compare?", "BOOLEAN", False),
         ],
         ("MODEL",),
     ),
@@ -70,7 +71,11 @@ SNAPSHOT = {
     "SlidingTileStrategy": ("Load Sliding Tile Strategy", [("strategy_name", [], None)], ("SLIDING_TILE_STRATEGY",)),
     "AttentionBenchmark": (
         "Attention Benchmark",
-        [("model", "MODEL", None), ("latent", "LATENT", None)],
+        [
+            ("model", "MODEL", None),
+            ("latent", "LATENT", None),
+            ("settings?", "SLIDING_TILE_SETTINGS,ADAPTIVE_SPARSE_SETTINGS", None),
+        ],
         ("STRING", "IMAGE"),
     ),
 }

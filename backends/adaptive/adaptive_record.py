@@ -11,6 +11,7 @@ from ..sparse.method import layer_name
 from ..sparse.report import Fact
 from ..sparse.typed_text import format_numbers
 from .adaptive_settings import AdaptiveSettings
+from .key_map import KeyMap
 from .layer_densities import Layer, Raise
 
 
@@ -18,6 +19,7 @@ class AdaptiveRecord:
     def __init__(self, settings: AdaptiveSettings, raises: Mapping[Layer, Raise]) -> None:
         self.settings = settings
         self.raises = raises
+        self.key_map: KeyMap | None = None
         self._figures: defaultdict[tuple[int, Layer], list[tuple[float, float]]] = defaultdict(list)
 
     def add(self, step: int, layer: Layer, density: float, error: float) -> None:
@@ -49,6 +51,7 @@ class AdaptiveRecord:
             "density": fmean(densities or [DENSE]),
             "error": error,
             "calls": calls,
+            "key_map": self.key_map and self.key_map.as_json(),
             "raised": [{"layer": layer, "density": to.density, "step": to.step} for layer, to in self.raises.items()],
         }
 

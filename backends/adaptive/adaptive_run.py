@@ -23,6 +23,7 @@ from . import adaptive_executors
 from .adaptive_call import AdaptiveCall, Outcome
 from .adaptive_record import AdaptiveRecord
 from .adaptive_settings import AdaptiveSettings
+from .key_map import KeyMap, draw_key_map
 from .layer_densities import Layer, LayerDensities, root_mean_square
 
 RAISED_PAST_GAIN = "max_error raised its density to where dense attention is faster. A higher max_error avoids that."
@@ -84,6 +85,7 @@ class AdaptivePass(SparsePass[AdaptiveRun]):
         super().__init__(run, model_call)
         run.layer_densities.begin_step(self.step)
         self.measured: list[Measured] = []
+        self.key_map: KeyMap | None = None
 
     def passes_over(self, call: LayerCall, layer: Layer) -> str | None:
         return "density is 1" if self.density == DENSE and not self.is_dense_by_step else None
@@ -125,6 +127,8 @@ class AdaptivePass(SparsePass[AdaptiveRun]):
                 run.errors[layer].append(error)
                 run.record.add(self.step, layer, density, error)
         self.measured.clear()
+        if self.key_map is not None:
+            run.record.key_map, self.key_map = self.key_map.on_cpu(), None
 
     def _figures_of_all_ranks(self) -> dict[tuple[int, Layer, int, float], tuple[list[float], list[float]]]:
         """`max_error` judges all of a layer's heads, so every rank raises the layers that one process would."""
@@ -206,8 +210,16 @@ class AdaptivePass(SparsePass[AdaptiveRun]):
         outcome = executor.attend(adaptive)
         if role.leads and outcome.groups is not None:
             role.keep(kind, outcome.groups, q.device)
+            if layer is not None and self._wants_key_map(adaptive, layer):
+                self.key_map = draw_key_map(adaptive, outcome.groups, self.step, layer)
         self.measured.append(Measured(layer, piece.clips, adaptive.density, outcome.density, outcome.error))
         return outcome
+
+    def _wants_key_map(self, adaptive: AdaptiveCall, layer: int) -> bool:
+        """One for a run, from the middle of the model, if there is a settings node to show it."""
+        run = self.run
+        is_missing = self.key_map is None and run.record.key_map is None and run.settings.node_id is not None
+        return is_missing and adaptive.grid is not None and layer >= self.model_call.model.layers // 2
 
 
 def _share_of_pairs(adaptive: AdaptiveCall) -> float:

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ...backends.checks import make_call
 from ...backends.chunks import score_count
 from ...backends.contract import Call
+from ...backends.masks import additive
 from ...backends.sparse.query_sample import sample_positions
 from .shape import AttentionShape
 
@@ -25,13 +26,14 @@ ROUND_SECONDS = 0.02  # quick calls are timed several at once, so that waiting f
 @dataclass(frozen=True)
 class Measurement:
     seconds: float
-    peak_bytes: int  # beyond q, k and v
+    peak_bytes: int | None  # beyond q, k and v
     error: float
 
     def scaled(self, part: Call, whole: Call) -> "Measurement":
         """For a backend that works block by block, only the time and the output grow with the call."""
         seconds = self.seconds * whole.q.numel() / part.q.numel()
-        return Measurement(seconds, self.peak_bytes + whole.q.nbytes - part.q.nbytes, self.error)
+        peak_bytes = None if self.peak_bytes is None else self.peak_bytes + whole.q.nbytes - part.q.nbytes
+        return Measurement(seconds, peak_bytes, self.error)
 
 
 def made_up_call(shape: AttentionShape, device: torch.device) -> Call:
@@ -54,35 +56,52 @@ def leading_part(call: Call, max_scores: int) -> Call:
     queries = max(1, max_scores // call.k.shape[2])
     heads = max(1, queries // call.q.shape[2])
     batch = max(1, heads // call.q.shape[1])
-    return replace(call, q=call.q[:batch, :heads, :queries], k=call.k[:batch, :heads], v=call.v[:batch, :heads])
+    mask = None if call.mask is None else call.mask[:batch, :heads, :queries]
+    return Call(call.q[:batch, :heads, :queries], call.k[:batch, :heads], call.v[:batch, :heads], call.scale, mask)
 
 
-def measure(attend: Callable[[], Tensor], call: Call, on_call: Callable[[], None]) -> Measurement:
-    """`on_call` runs between calls and cancels by raising. The first call, which may compile, is not timed."""
-    device = call.q.device
+def measure(
+    attend: Callable[[], Tensor], call: Call, calls_per_round: int = 1, *, on_call: Callable[[], None]
+) -> Measurement:
+    """The first call, which may compile, is not timed."""
     output, peak_bytes = _with_peak_memory(attend, call)
-    error = _error(call, output)
+    error = error_of(call, output)
     del output
+    return Measurement(seconds_of(attend, call.q.device, on_call, calls_per_round, TIMING_SECONDS), peak_bytes, error)
 
+
+def seconds_of(
+    attend: Callable[[], Tensor], device: torch.device, on_call: Callable[[], None], calls_per_round: int, budget: float
+) -> float:
+    """For one call, on an idle device. `on_call` runs between calls and cancels by raising."""
     rounds: list[float] = []
-    deadline = time.perf_counter() + TIMING_SECONDS
+    deadline = time.perf_counter() + budget
     while not rounds or (len(rounds) < MAX_ROUNDS and time.perf_counter() < deadline):
-        on_call()
-        calls = max(1, int(ROUND_SECONDS / rounds[-1])) if rounds else 1
+        calls = calls_per_round * (max(1, int(ROUND_SECONDS / rounds[-1] / calls_per_round)) if rounds else 1)
         start = time.perf_counter()
         for _ in range(calls):
+            on_call()
             attend()
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(device).synchronize(*[device] * (device.type == "cuda"))
         rounds.append((time.perf_counter() - start) / calls)
-    return Measurement(statistics.median(rounds), peak_bytes, error)
+    return statistics.median(rounds)
 
 
-def _error(call: Call, output: Tensor) -> float:
-    """Against plain float32 arithmetic on a sample of queries: a backend as reference would find itself faultless."""
-    rows = sample_positions(call.q.shape[2], "benchmark", 0).to(output.device)
-    heads = zip(call.q[0, :, rows], call.k[0], call.v[0], strict=True)
-    exact = torch.stack([(q.float() @ k.float().T * call.scale).softmax(-1) @ v.float() for q, k, v in heads])
-    return float((output[0, :, rows] - exact).norm() / exact.norm())
+def error_of(call: Call, output: Tensor) -> float:
+    """As in the report: the root mean square over heads, on a sample of queries. It waits for the device.
+
+    The reference is plain float32 arithmetic, since a backend would find itself faultless.
+    """
+    (_, heads, queries, _), keys = call.q.shape, call.k.shape[2]
+    rows = sample_positions(queries, "benchmark", 0).to(output.device)
+    squares = []
+    for head in range(heads):
+        scores = call.q[0, head, rows].float() @ call.k[0, head].float().T * call.scale
+        if call.mask is not None:
+            scores += additive(call.mask[0].expand(heads, queries, keys)[head, rows])
+        exact = scores.softmax(-1).nan_to_num(0) @ call.v[0, head].float()
+        squares.append((output[0, head, rows] - exact).square().sum() / exact.square().sum().clamp_min(1e-30))
+    return float(torch.stack(squares).mean().sqrt())
 
 
 def _with_peak_memory(attend: Callable[[], Tensor], call: Call) -> tuple[Tensor, int]:

@@ -1,35 +1,44 @@
 """The Attention Benchmark node."""
 
+import inspect
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from ...backends.caches import release_memory
-from ...backends.contract import Call
-from ...backends.dense import auto, neuron_bmm
+from ...backends.dense import auto
 from ...backends.dense.table import BACKENDS
+from ...backends.sparse.model_call import ExpectedSequence, ModelCall, ModelSize
+from ...backends.sparse.schedule import Schedule
+from ...backends.sparse.sparse_settings import SparseSettings
 from .. import host
-from ..methods import METHODS
+from ..methods import METHODS, SETTINGS_TYPES, method_of
+from ..result_store import keep_result
+from ..routing.hook import SLOT
+from ..routing.network import describe
+from ..routing.no_effect import replaced_attention
 from .chart import draw_chart
-from .contender import Contender
-from .measure import leading_part, made_up_call, measure
+from .contender import Contender, Scene, dense_contender, host_contender, sparse_contender
+from .measure import made_up_call, measure
 from .results import Table
-from .shape import AttentionShape, attention_shape
+from .shape import AttentionShape, attention_shape, device_name
+from .trial import tried
 
 TABLE_EVENT = "attention_backends.benchmark"
 WORKING_COPIES = 8  # of q: the inputs, the output, and room for a backend's own buffers
-# A video has thousands of these blocks. Timing all would outlast the other backends, with no way to cancel.
-TIMED_BMM_SCORES = 8 * neuron_bmm.MAX_SCORES
+SIGMAS = (1.0, 0.75, 0.5, 0.25, 0.0)  # the call is made halfway through, where sparse nodes are at work
+OTHER_NODE = "other node"
+MADE_UP = "Errors here are for made-up data. For your own, turn on compare on Attention Backend."
 
 
 class AttentionBenchmark:
     DESCRIPTION = (
         "Times every attention backend that this machine has, on the attention shape of this model and latent, "
-        "beside what ComfyUI would use. It says how to get the ones that are missing."
+        "beside the attention that you run now. It says what to pick, and how to get the ones that are missing."
     )
     SEARCH_ALIASES = ("attention speed", "compare attention", "fastest attention")
     CATEGORY = "model/patch"
@@ -41,71 +50,106 @@ class AttentionBenchmark:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        model = "Gives the heads, the data type and any attention node's patch. Its weights are not run."
+        settings = "Times that sparse method with these settings, in place of its defaults."
         return {
             "required": {
-                "model": ("MODEL", {"tooltip": "Gives the heads and the data type. Its weights are not run."}),
+                "model": ("MODEL", {"tooltip": model}),
                 "latent": ("LATENT", {"tooltip": "Gives the size. Connect the latent that the sampler gets."}),
             },
+            "optional": {"settings": (SETTINGS_TYPES, {"tooltip": settings})},
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
 
-    def run(self, model: Any, latent: dict[str, Any], unique_id: str | None = None) -> dict[str, Any]:
+    def run(
+        self, model: Any, latent: dict[str, Any], settings: SparseSettings | None = None, unique_id: str | None = None
+    ) -> dict[str, Any]:
         prompt, _ = host.running_node()
 
         def show(table: Table) -> None:
-            host.send_to_editor(TABLE_EVENT, {"node": unique_id, "prompt": prompt, "table": asdict(table)})
+            keep_result("benchmark", unique_id, table.as_json(), replaces=True)
+            host.send_to_editor(TABLE_EVENT, {"node": unique_id, "prompt": prompt, "table": table.as_json()})
 
-        table = benchmark(attention_shape(model, latent), model.load_device, show)
+        if settings is not None:
+            settings.check_fit(describe(model.get_model_object("diffusion_model")).size)
+        options, cautions = model.model_options.get("transformer_options", {}), []
+        if (replacement := replaced_attention(model)) is not None:
+            cautions.append(
+                f"Another node replaces this model's attention ({replacement}), which cannot be timed here."
+            )
+        table = benchmark(attention_shape(model, latent), model.load_device, show, settings, options, cautions)
         logging.getLogger("attention_backends").info("Attention Benchmark: %s", table)
-        return {"ui": {"attention_benchmark": [asdict(table)]}, "result": (str(table), draw_chart(table))}
+        return {"ui": {"attention_benchmark": [table.as_json()]}, "result": (str(table), draw_chart(table))}
 
 
-def benchmark(shape: AttentionShape, device: torch.device, show: Callable[[Table], None]) -> Table:
+def benchmark(
+    shape: AttentionShape,
+    device: torch.device,
+    show: Callable[[Table], None],
+    settings: SparseSettings | None = None,
+    options: Mapping[str, Any] | None = None,
+    cautions: Sequence[str] = (),
+) -> Table:
     """`show` gets the table as it grows, and once more at the end, also that of a cancelled run."""
     from comfy.model_management import free_memory, throw_exception_if_processing_interrupted
     from comfy.utils import ProgressBar
 
     free_memory(WORKING_COPIES * shape.bytes_of_q, device)
-    call = made_up_call(shape, device)
-    progress = ProgressBar(1 + len(BACKENDS) + len(METHODS))
-    table = Table(str(shape), f"One attention call on {_device_name(device)}")
+    scene = _made_up_scene(shape, device, options or {})
+    contenders = _contenders(scene, settings)
+    progress = ProgressBar(len(contenders))
+    table = Table(str(shape), f"One attention call on {device_name(device)}")
     try:
-        for contender in _contenders(call, shape):
-            throw_exception_if_processing_interrupted()
-            measured = None
+        for contender in contenders:
             if contender.attend is not None:
-                show(table.with_status(f"measuring {contender.name}..."))
-                part = contender.part or call
-                measured = measure(contender.attend, part, throw_exception_if_processing_interrupted).scaled(part, call)
-            table = table.with_row(contender.name, contender.kind, contender.note, measured, contender.caveat)
+                show(table.with_status(f"measuring {contender.row.name}..."))
+            row = tried(contender, scene.call, partial(measure, on_call=throw_exception_if_processing_interrupted))
+            table = table.with_row(row)
             progress.update(1)
+        table = table.with_advice(*cautions, MADE_UP)
     finally:
         release_memory()
-        show(table if len(table.rows) == progress.total else table.with_status("stopped early"))
+        show(table if len(table.rows) == len(contenders) else table.with_status("stopped early"))
     return table
 
 
-def _contenders(call: Call, shape: AttentionShape) -> Iterator[Contender]:
+def _made_up_scene(shape: AttentionShape, device: torch.device, options: Mapping[str, Any]) -> Scene:
     from comfy.ldm.modules.attention import optimized_attention
 
-    keywords = {"skip_reshape": True, "skip_output_reshape": True}
-    attend = partial(optimized_attention, call.q, call.k, call.v, call.q.shape[1], **keywords)
-    chosen = None if host.is_users_choice(optimized_attention) else auto.choose(call)
-    note = f"What runs without a patch: {host.function_name(optimized_attention)}."
-    yield Contender("ComfyUI", "host", note if chosen else f"{note} You chose it, so auto keeps it.", attend)
-    for name, backend in BACKENDS.items():
-        if reason := backend.unavailable(call.q.device) or backend.declines(call):
-            yield Contender(name, "dense", reason)
-        else:
-            part = leading_part(call, TIMED_BMM_SCORES) if backend is neuron_bmm.NEURON_BMM else call
-            note = f"Runs as {backend.describe(call)}."
-            note += " The choice of auto." if backend is chosen else ""
-            caveat = "" if part is call else "Estimated from a part of the call."
-            yield Contender(name, "dense", note, partial(backend.attend, part), part, caveat)
-    for method in METHODS.values():
-        yield method.contender(call, shape)
+    sigma, layer = SIGMAS[2], shape.layers // 2
+    size = ModelSize(shape.name, shape.layers, shape.heads, shape.is_known_video)
+    sampling = {"sigmas": torch.tensor([sigma]), "sample_sigmas": torch.tensor(SIGMAS), "cond_or_uncond": [0]}
+    # As ComfyUI's wrapper would call it, so that it does not look for an override again.
+    keywords = {"transformer_options": {**options, **sampling, "block_index": layer}, "_inside_attn_wrapper": True}
+    return Scene(
+        made_up_call(shape, device),
+        ModelCall(size, ExpectedSequence(shape.grid_thw), None, sigma, ()),
+        Schedule(SIGMAS, lambda percent: 1 - percent),
+        layer,
+        inspect.unwrap(optimized_attention),
+        keywords,
+    )
 
 
-def _device_name(device: torch.device) -> str:
-    vendor = torch.get_device_module(device)
-    return vendor.get_device_name(device) if hasattr(vendor, "get_device_name") else f"the {device.type.upper()}"
+def _contenders(scene: Scene, settings: SparseSettings | None) -> list[Contender]:
+    contenders, override = [], scene.keywords["transformer_options"].get(SLOT)
+    if override is not None:
+        note = f"What you run now: {host.function_name(host.attention_behind(override))}. auto keeps it."
+        contenders.append(host_contender(scene, OTHER_NODE, note, override))
+    note = f"What runs without a patch: {host.function_name(scene.func)}."
+    is_chosen = host.is_users_choice(scene.func)
+    contenders.append(host_contender(scene, "ComfyUI", note + " You chose it, so auto keeps it." * is_chosen, None))
+    automatic = None if is_chosen or override is not None else auto.choose(scene.call)
+    for backend in BACKENDS.values():
+        contender = dense_contender(scene, backend)
+        if backend is automatic:
+            contender = replace(contender, row=replace(contender.row, note=f"{contender.row.note} The choice of auto."))
+        contenders.append(contender)
+    for name, method in METHODS.items():
+        used = settings if settings is not None and method_of(settings) is method else method.defaults
+        remark = "With your settings." if used is settings else "With the default settings."
+        if scene.call.k.shape[2] < used.min_tokens:
+            remark += f" At this size a run stays dense, unless you lower min_tokens on {method.settings_title}."
+        contender = sparse_contender(scene, used, name)
+        contenders.append(replace(contender, row=replace(contender.row, caveat=remark)))
+    return contenders

@@ -1,12 +1,16 @@
-"""The benchmark's results in words. The text output, the chart and the node's panel all show this one table."""
+"""Measurements in words. The text, the chart and the panels of the benchmark and of `compare` all show this table."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
+from ...backends.sparse.figures import duration, percent
 from .measure import Measurement
 
-Kind = Literal["host", "dense", "sparse"]
+Kind = Literal["host", "dense", "sparse", "rival"]
+
+APPROXIMATE, CURRENT = "~", "(current)"
+WORTH_CHANGING = 1.05  # a smaller gain is within the noise of timing
 
 
 @dataclass(frozen=True)
@@ -14,48 +18,109 @@ class Row:
     name: str
     kind: Kind
     note: str  # what computed the call, or else why nothing did and the remedy
-    seconds: float | None = None
-    figures: tuple[str, ...] = ()  # one for each of the table's columns
-    caveat: str = ""  # the end of `note`. The chart shows no more, since the rest may name the user's folders
+    caveat: str = ""  # what its figures must not be read without. The chart shows no note, which may name folders
+    is_approximate: bool = False
+    series: str = ""  # the method, where several rows differ in density alone
+    is_current: bool = False
+    has_failed: bool = False
+    measured: Measurement | None = None
+
+    @property
+    def seconds(self) -> float:
+        return math.inf if self.measured is None else self.measured.seconds
+
+    @property
+    def label(self) -> str:
+        is_marked = self.is_approximate and self.measured is not None
+        return " ".join([self.name, *[APPROXIMATE] * is_marked, *[CURRENT] * self.is_current])
+
+    @property
+    def remark(self) -> str:
+        is_explained = self.measured is not None or self.has_failed
+        return f"{'' if is_explained else 'Not run.'} {self.note} {self.caveat}".strip()
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
     subtitle: str
-    rows: tuple[Row, ...] = ()  # ComfyUI's own attention, then the others from the fastest
-    columns: tuple[str, ...] = ("time", "speed", "memory", "error")
+    rows: tuple[Row, ...] = ()  # what the user has, then the others from the fastest
+    advice: str = ""
 
     @property
     def timed_rows(self) -> list[Row]:
-        return [row for row in self.rows if row.figures]
+        return [row for row in self.rows if row.measured is not None]
 
-    def with_row(self, name: str, kind: Kind, note: str, measured: Measurement | None, caveat: str = "") -> "Table":
-        row = Row(name, kind, f"{note} {caveat}".strip(), caveat=caveat)
-        if measured is not None:
-            host_seconds = self.rows[0].seconds if self.rows else None
-            row = replace(row, seconds=measured.seconds, figures=_figures(measured, host_seconds or measured.seconds))
-        rows = sorted((*self.rows, row), key=lambda row: (row.kind != "host", row.seconds or math.inf))
+    @property
+    def columns(self) -> tuple[str, ...]:
+        has_memory = any(row.measured and row.measured.peak_bytes is not None for row in self.rows)
+        return ("time", "speed", *["memory"] * has_memory, "error")
+
+    @property
+    def legend(self) -> str:
+        if not (timed := self.timed_rows):
+            return ""
+        return f"Speed is against the row '{timed[0].name}'. {APPROXIMATE} marks what is approximate."
+
+    def figures(self, row: Row) -> tuple[str, ...]:
+        """One for each column."""
+        if (measured := row.measured) is None:
+            return ()
+        peak = measured.peak_bytes
+        memory = [] if peak is None else [f"{peak / 2**20:,.{1 if peak < 10 * 2**20 else 0}f} MiB"]
+        return duration(measured.seconds), f"{self._speed(row):.2f}x", *memory, percent(measured.error)
+
+    def with_row(self, row: Row) -> "Table":
+        rows = sorted((*self.rows, row), key=lambda row: 0 if row.kind == "host" else row.seconds)
         return replace(self, rows=tuple(rows))
 
     def with_status(self, status: str) -> "Table":
         return replace(self, subtitle=f"{self.subtitle}: {status}")
 
+    def with_advice(self, *cautions: str) -> "Table":
+        """The fastest that is exact, then each kind of approximation that beats it. Only ours can be picked."""
+        if not (timed := self.timed_rows):
+            return self
+        yours, ours = timed[0], [row for row in timed if row.kind in ("dense", "sparse")]
+        best = next((row for row in ours if not row.is_approximate), yours)
+        if self._speed(best) < WORTH_CHANGING:
+            best, sentences = yours, ["No exact backend is faster than what you have."]
+        else:
+            sentences = [f"For exact attention, pick {best.name} ({self._speed(best):.2f}x)."]
+        for kind, purpose in (("dense", "For nearly exact attention"), ("sparse", "For the most speed")):
+            row = next((row for row in ours if row.kind == kind and row.is_approximate), None)
+            if row is not None and row.seconds * WORTH_CHANGING < best.seconds:
+                best = row
+                sentences.append(f"{purpose}, pick {row.name} ({self._speed(row):.2f}x).")
+        return replace(self, advice=" ".join([*sentences, *cautions]))
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [
+            {
+                **{name: getattr(row, name) for name in ("name", "label", "kind", "series", "is_current", "caveat")},
+                "is_approximate": row.is_approximate,
+                "note": row.remark,
+                "seconds": row.measured and row.measured.seconds,
+                "error": row.measured and row.measured.error,
+                "figures": self.figures(row),
+            }
+            for row in self.rows
+        ]
+        words = {name: getattr(self, name) for name in ("title", "subtitle", "columns", "legend", "advice")}
+        return words | {"rows": rows, "text": self._text(self.timed_rows, with_notes=False)}
+
     def __str__(self) -> str:
-        width = max(len(row.name) for row in self.rows)
+        return self._text(list(self.rows), with_notes=True)
+
+    def _speed(self, row: Row) -> float:
+        return self.timed_rows[0].seconds / row.seconds
+
+    def _text(self, rows: list[Row], *, with_notes: bool) -> str:
+        width = max((len(row.label) for row in rows), default=0)
 
         def line(name: str, figures: tuple[str, ...], note: str) -> str:
             return f"{name:<{width}}{''.join(f'{figure:>11}' for figure in figures)}  {note}".rstrip()
 
-        rows = (line(row.name, row.figures, row.note if row.figures else f"Not run. {row.note}") for row in self.rows)
-        return "\n".join([self.title, self.subtitle, line("", self.columns, ""), *rows])
-
-
-def _figures(measured: Measurement, host_seconds: float) -> tuple[str, ...]:
-    seconds, peak = measured.seconds, measured.peak_bytes
-    return (
-        f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms",
-        f"{host_seconds / seconds:.2f}x",
-        f"{peak / 2**20:,.{1 if peak < 10 * 2**20 else 0}f} MiB",
-        f"{measured.error:.1e}",
-    )
+        lines = (line(row.label, self.figures(row), row.remark if with_notes else row.caveat) for row in rows)
+        parts = [self.title, self.subtitle, line("", self.columns, ""), *lines, self.legend, self.advice]
+        return "\n".join(filter(None, parts))

@@ -25,6 +25,8 @@ class AttentionShape:
     grid_thw: Thw
     dtype: torch.dtype
     is_known_video: bool = True  # whether the family table has the model as one
+    layers: int = 1
+    name: str = "model"
 
     @property
     def tokens(self) -> int:
@@ -61,7 +63,13 @@ def attention_shape(model: Any, latent: dict[str, Any]) -> AttentionShape:
     heads, head_dim = max(found, key=math.prod)  # text refiners and audio streams are narrower than the picture's
     t, h, w = (math.ceil(cells / step) for cells, step in zip([1, *size][-3:], patch_thw, strict=True))
     dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
-    return AttentionShape(batch, heads, head_dim, (t, h, w), dtype, describe(network).size.is_known_video)
+    known = describe(network).size
+    return AttentionShape(batch, heads, head_dim, (t, h, w), dtype, known.is_known_video, known.layers, known.name)
+
+
+def device_name(device: torch.device) -> str:
+    vendor = torch.get_device_module(device)
+    return vendor.get_device_name(device) if hasattr(vendor, "get_device_name") else f"the {device.type.upper()}"
 
 
 def _sampled_latent(model: Any, latent: dict[str, Any]) -> torch.Tensor:

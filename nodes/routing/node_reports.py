@@ -7,6 +7,7 @@ from typing import Any
 from ...backends.sparse.report import Summary
 from .. import host
 from ..methods import METHODS
+from ..result_store import keep_result
 from ..workflow import samplers_fed_by
 
 REPORT_EVENT = "attention_backends.report"
@@ -43,16 +44,24 @@ class NodeReports:
         earlier, later = samplers_fed_by(self.node_id)
         return bool(later - self._samplers) or any(self._served.get(each) for each in earlier | self._samplers)
 
+    def refuse(self, backend: str, error: Exception) -> None:
+        """The node itself has failed. ComfyUI tells API clients and the log."""
+        summary = Summary(f"Attention Backend: {backend} did not start", (str(error),), ())
+        keep_result("refusal", self.node_id, {"run": asdict(summary)})
+
     def publish(self, summary: Summary, details: dict[str, Any]) -> None:
         self._summaries.append(summary)
-        event = {
+        event: dict[str, Any] = {
             "node": self.node_id,
             "prompt": self._prompt,
             "text": "\n\n".join(map(str, self._summaries)),
             "runs": list(map(asdict, self._summaries)),
             "notices": list(summary.notices),
+            "compare": None,
             **dict.fromkeys(METHODS),
             **details,
         }
-        logger.log(logging.WARNING if summary.notices else logging.INFO, str(summary), extra={"report": event})
+        text = "\n\n".join([str(summary), *([table["text"]] if (table := event["compare"]) else [])])
+        logger.log(logging.WARNING if summary.notices else logging.INFO, "%s", text, extra={"report": event})
+        keep_result("report", self.node_id, {"run": asdict(summary), **details})
         host.send_to_editor(REPORT_EVENT, event)

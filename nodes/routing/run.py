@@ -19,6 +19,7 @@ from ...backends.sparse.schedule import Schedule
 from ...backends.sparse.sparse_settings import SparseSettings
 from ...backends.stopwatch import Stopwatch
 from .. import host
+from ..benchmark.comparison import NO_CALL, Comparison
 from ..host import Attention
 from ..methods import method_of
 from . import compiled, no_effect
@@ -44,6 +45,7 @@ class Patch:
     strict: bool
     notices: tuple[str, ...]
     reports: NodeReports
+    compare: bool = False
 
     def start_run(self, guider: Any, sigmas: Tensor) -> "Run":
         return Run(self, guider, sigmas)
@@ -88,8 +90,9 @@ class Run:
         self.dense = DenseRoute(patch.backend, patch.strict, eight_bit)
         self.sparse: SparseHost | None = None
         self.prompt_order: PromptOrder | None = None
+        schedule = Schedule(sigmas.tolist(), self.patcher.get_model_object("model_sampling").percent_to_sigma)
+        self.comparison = Comparison(patch.backend, patch.settings, schedule, self.report) if patch.compare else None
         if (settings := patch.settings) is not None:
-            schedule = Schedule(sigmas.tolist(), self.patcher.get_model_object("model_sampling").percent_to_sigma)
             self.sparse = self.sparse_host_type(method_of(settings).run(settings, schedule, self.report, patch.strict))
             if self.sparse.run.shares_plans:
                 self.prompt_order = PromptOrder(guider, settings.min_tokens)
@@ -167,6 +170,8 @@ class Run:
             router = self.router_type(self.report, self.dense, sparse.attend if sparse else None)
             options = router.install(given)
             self.other_override = router.other_override
+            if self.comparison is not None:
+                router.compare = self.comparison.start(module, x, t, all_conds, router.other_override)
             watch = Stopwatch.start(x.device)
             # Each attempt gets a copy, since models write their block number into the options.
             output = apply(x, t, c_concat, c_crossattn, control, dict(options), **conds)
@@ -208,10 +213,14 @@ class Run:
     def _publish(self, finished: bool) -> None:
         if finished and self.expects_calls:
             self._warn_of_no_effect()
+        table = self.comparison.table() if self.comparison else None
+        if finished and self.comparison is not None and table is None:
+            self.report.warn(NO_CALL)
         sparse = self.sparse.run if self.sparse else None
         facts, error = (sparse.facts(), sparse.mean_error) if sparse else ([], None)
         summary = self.report.summary(self.patch.choice, finished, *facts, error=error)
-        self.patch.reports.publish(summary, {sparse.name: sparse.details()} if sparse else {})
+        details = {sparse.name: sparse.details()} if sparse else {}
+        self.patch.reports.publish(summary, details | {"compare": table and table.as_json()})
 
 
 def _missed_hook(router: Router, module: Any, x: Tensor, conds: Conds) -> bool:

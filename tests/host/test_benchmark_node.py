@@ -1,5 +1,6 @@
 """Attention Benchmark, on tiny models of every family and through a real server."""
 
+import dataclasses
 import math
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 
 import tiny_models
 from attention_backends.backends.dense.table import BACKENDS
-from attention_backends.nodes.benchmark import node
+from attention_backends.nodes.benchmark import contender, node
 from attention_backends.nodes.benchmark.measure import Measurement
 from attention_backends.nodes.benchmark.shape import AttentionShape, attention_shape
+from patching import adaptive_settings, build, settings, with_override
 
 CPU = torch.device("cpu")
 SMALL = AttentionShape(batch=1, heads=2, head_dim=32, grid_thw=(5, 7, 9), dtype=torch.float32)
@@ -25,7 +27,17 @@ def benchmark(shape, device=CPU, show=lambda table: None):
 
 
 def figures(table):
-    return {row.name: dict(zip(table.columns, row.figures, strict=True)) for row in table.timed_rows}
+    return {row.name: dict(zip(table.columns, table.figures(row), strict=True)) for row in table.timed_rows}
+
+
+def rows(table):
+    return {row.name: row for row in table.rows}
+
+
+def run_node(model, tiny, **inputs):
+    result = node.AttentionBenchmark().run(model, {"samples": tiny.latent}, **inputs)
+    (table,) = result["ui"]["attention_benchmark"]
+    return table, {row["name"]: row for row in table["rows"]}
 
 
 def benchmark_prompt(size):
@@ -105,9 +117,11 @@ def test_every_backend_is_measured_or_explained(quick):
     measured = figures(table)
     assert measured["ComfyUI"]["speed"] == "1.00x"
     for name in ("ComfyUI", "pytorch", "neuron_bmm"):
-        assert float(measured[name]["error"]) < 1e-5
+        assert rows(table)[name].measured.error < 1e-5
     for name in ("sliding_tile", "adaptive_sparse"):
-        assert 1e-3 < float(measured[name]["error"]) < 1
+        assert 1e-3 < rows(table)[name].measured.error < 1
+    assert {row.label for row in table.rows if "~" in row.label} == {"sliding_tile ~", "adaptive_sparse ~"}
+    assert str(table).splitlines()[-1] == table.advice
     assert "lower min_tokens" in str(table)
     assert "npu" not in measured
     assert f"Not run. {BACKENDS['npu'].unavailable(CPU)}" in str(table)
@@ -118,7 +132,7 @@ def test_memory_counts_the_output_and_a_backends_scores(quick):
     table = benchmark(shape)
     mebibytes = {name: float(row["memory"].removesuffix(" MiB")) for name, row in figures(table).items()}
     assert 1 <= mebibytes["pytorch"] < mebibytes["neuron_bmm"]
-    assert "needs a video model" in next(row.note for row in table.rows if row.name == "sliding_tile")
+    assert "do not know this model" in rows(table)["sliding_tile"].note
 
 
 @pytest.mark.parametrize(
@@ -128,17 +142,67 @@ def test_a_long_bmm_call_is_estimated_from_a_part(queries, timed_shape, monkeypa
     shape = AttentionShape(4, 3, 128, (5, 7, 9), torch.float32)
     timed = []
 
-    def a_second_for_each_query(attend, call, _):
+    def a_second_for_each_query(attend, call, calls_per_round, on_call):
         output = attend()
         timed.append(output.shape[:3])
         return Measurement(output.shape[:3].numel(), output.nbytes, 0.0)
 
-    monkeypatch.setattr(node, "TIMED_BMM_SCORES", queries * shape.tokens)
+    monkeypatch.setattr(contender, "TIMED_BMM_SCORES", queries * shape.tokens)
     monkeypatch.setattr(node, "measure", a_second_for_each_query)
-    rows = {row.name: row for row in benchmark(shape).timed_rows}
+    found = rows(benchmark(shape))
     assert set(timed) == {timed_shape, (4, 3, 315)}
-    assert rows["neuron_bmm"].figures == rows["pytorch"].figures
-    assert [name for name, row in rows.items() if "Estimated" in row.note] == ["neuron_bmm"] * (queries < 3780)
+    assert found["neuron_bmm"].measured == found["pytorch"].measured
+    assert [name for name, row in found.items() if "Estimated" in row.remark] == ["neuron_bmm"] * (queries < 3780)
+
+
+def test_another_nodes_attention_is_the_row_that_all_are_compared_with(quick):
+    def halved(func, *arguments, **keywords):
+        return func(*arguments, **keywords) / 2
+
+    tiny = build("wan_t2v")
+    table, found = run_node(with_override(tiny.model, halved), tiny)
+    first = table["rows"][0]
+    assert (first["label"], first["figures"][1]) == ("other node ~", "1.00x")
+    assert "halved" in first["note"]
+    assert first["error"] == pytest.approx(0.5, abs=1e-4)
+    assert found["ComfyUI"]["error"] < 1e-5
+    assert "The choice of auto" not in str(found)
+
+
+def test_settings_reach_their_own_method_alone(quick):
+    tiny = build("wan_t2v", size=(5, 28, 36))
+    _, defaults = run_node(tiny.model, tiny)
+    _, denser = run_node(tiny.model, tiny, settings=adaptive_settings(density=0.6))
+    _, typed = run_node(tiny.model, tiny, settings=settings(windows="1,*,*", tile="1,7,9"))
+    assert denser["adaptive_sparse"]["caveat"].startswith("Density 0.60. With your settings.")
+    assert denser["adaptive_sparse"]["error"] < defaults["adaptive_sparse"]["error"]
+    assert denser["sliding_tile"]["error"] == defaults["sliding_tile"]["error"]
+    assert typed["sliding_tile"]["caveat"].startswith("Density 0.20. With your settings.")
+
+
+def test_the_time_of_tiles_holds_their_share_of_choosing_windows(quick, monkeypatch):
+    from attention_backends.backends.sliding_tile import tile_run
+
+    choices, choose = [], tile_run.select_windows
+    monkeypatch.setattr(tile_run, "select_windows", lambda *given: choices.append(given) or choose(*given))
+    benchmark(SMALL)
+    assert len(choices) == 2  # in the call that warms up, and in the one timed round
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_row_that_fails_or_runs_out_of_memory_says_so_and_the_others_go_on(place, quick, monkeypatch):
+    """The memory is really asked for, and no machine has it."""
+    failures = {
+        "greedy": lambda call: torch.empty(2**50, dtype=torch.uint8, device=call.q.device),
+        "broken": lambda call: 1 / 0,
+    }
+    for name, compute in failures.items():
+        monkeypatch.setitem(BACKENDS, name, dataclasses.replace(BACKENDS["pytorch"], name=name, compute=compute))
+    shape = SMALL if place == "cpu" else AttentionShape(1, 12, 128, (21, 30, 52), torch.bfloat16)
+    found = rows(benchmark(shape, torch.empty(0, device=place).device))
+    assert found["greedy"].remark == "It ran out of memory."
+    assert found["broken"].remark.startswith("It failed: ZeroDivisionError")
+    assert found["adaptive_sparse"].measured is not None
 
 
 def test_progress_is_shown_and_cancel_stops_before_the_next_call(quick, monkeypatch):
@@ -179,7 +243,7 @@ def test_a_server_survives_a_cancelled_benchmark(server):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_at_wan_480p(device):
+def test_on_a_gpu_at_wan_480p(device, quick):
     shape = AttentionShape(1, 12, 128, (21, 30, 52), torch.bfloat16)
     benchmark(shape, device)  # leaves behind the workspaces of cuBLAS, which are not ours
     before = torch.cuda.memory_allocated()
@@ -192,5 +256,5 @@ def test_on_a_gpu_at_wan_480p(device):
     output_mebibytes = math.prod((shape.tokens, 12, 128, 2)) / 2**20
     for name, row in measured.items():
         dense_limit = (BACKENDS[name].tolerance if name in BACKENDS else None) or 2e-2
-        assert float(row["error"]) < (dense_limit if name in ("ComfyUI", *BACKENDS) else 0.5), name
+        assert rows(table)[name].measured.error < (0.5 if rows(table)[name].is_approximate else 2e-2), name
         assert float(row["memory"].removesuffix(" MiB").replace(",", "")) >= output_mebibytes - 1, name

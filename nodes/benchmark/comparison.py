@@ -1,0 +1,197 @@
+"""`compare`: every way to compute attention, tried on a few real calls of a run. The run itself is left as it is."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.chunks import head_chunks, ungrouped
+from ...backends.contract import Call
+from ...backends.dense import auto
+from ...backends.dense.backend import Backend
+from ...backends.dense.table import BACKENDS
+from ...backends.sparse.method import rows_of
+from ...backends.sparse.model_call import ModelCall
+from ...backends.sparse.report import Report, counted
+from ...backends.sparse.schedule import Schedule
+from ...backends.sparse.sparse_settings import SparseSettings
+from ...backends.stopwatch import Stopwatch
+from ...backends.torch_modes import is_capturing_graph
+from .. import host
+from ..host import Attention
+from ..methods import METHODS, method_of
+from ..routing.allocation_graph import unrecorded
+from ..routing.families import Conds
+from ..routing.host_call import HostCall
+from ..routing.network import describe
+from .contender import (
+    Contender,
+    Scene,
+    dense_contender,
+    host_contender,
+    in_every_call,
+    rival_contenders,
+    sparse_contender,
+)
+from .measure import Measurement, error_of, seconds_of
+from .results import Row, Table
+from .shape import device_name
+from .trial import OUT_OF_MEMORY, tried
+
+STEP_PLACES = (0.35, 0.8)  # along the sampler's steps
+LAYER_PLACES = (1 / 6, 1 / 2, 5 / 6)  # along a model call's long attention calls
+LONG = 0.75  # of the longest call. Prompts make the model's main calls differ a little
+DENSITY_FACTORS = (0.5, 1, 2)  # of a method's default
+RIVAL_DENSITIES = (0.05, 0.1, 0.2)
+WORKING_COPIES = 12  # of q: our copies of q, k and v, an output, and room for a method's own buffers
+WITHOUT_US = "without this node"
+NO_CALL = "compare measured nothing, because it could try none of the attention calls that reached this node."
+NO_ROOM = "compare left out a call, since too little memory was free for even one head. Try a smaller size."
+
+
+class Comparison:
+    """For one sampling run. Each method is timed on the first call that is tried, and its error measured on all."""
+
+    def __init__(
+        self, backend: Backend | None, settings: SparseSettings | None, schedule: Schedule, report: Report
+    ) -> None:
+        self.backend, self.settings, self.schedule, self.report = backend, settings, schedule, report
+        # Not the first step, if there is another: it shows how many long calls the model makes.
+        self._due = sorted({min(max(2, round(place * schedule.steps)), schedule.steps) for place in STEP_PLACES})
+        self._lengths: list[int] = []  # of the calls of the latest model call that had any
+        self._steps_seen: set[int] = set()
+        self._steps_tried: list[int] = []  # one for each call
+        self._rows: dict[str, list[Row]] = {}
+        self._title = self._estimate = ""
+        self._lock = threading.Lock()
+
+    def start(
+        self, module: Any, x: Tensor, sigma: Tensor, conds: Conds, override: Attention | None
+    ) -> Callable[[HostCall], None] | None:
+        """What is to see this model call's attention calls. Only the first model call of a step has one."""
+        step = self.schedule.step(now := float(sigma.max()))
+        with self._lock:
+            if step in self._steps_seen or not self._due:
+                return None
+            self._steps_seen.add(step)
+        network = describe(module)
+        model_call = ModelCall(network.size, *network.sequence(x.shape, conds), now, ())
+        shortest = LONG * max(self._lengths, default=0)
+        expected = sum(length >= shortest for length in self._lengths)
+        if not expected and model_call.sequence is not None:
+            shortest = model_call.sequence.known_tokens
+        chosen = {int(place * expected) for place in LAYER_PLACES} if step >= self._due[0] else set()
+        lengths: list[int] = []
+
+        def see(call: HostCall) -> None:
+            self._lengths = lengths
+            number = sum(length >= shortest for length in lengths)
+            lengths.append(min(call.queries, call.keys))
+            if lengths[-1] < shortest or number not in chosen or is_capturing_graph():
+                return
+            self._due = [due for due in self._due if due > step]
+            layer = number * network.size.layers // max(expected, 1)
+            watch = Stopwatch.start(call.q.device)
+            with unrecorded(), torch.random.fork_rng([call.q.device] * call.q.is_cuda):
+                self._try_all(call, model_call, layer, override)
+            self.report.times.add_trial(watch)
+
+        return see
+
+    def table(self) -> Table | None:
+        if not self._rows:
+            return None
+        steps = sorted(set(self._steps_tried))
+        where = f"step{'s' * (len(steps) > 1)} {' and '.join(map(str, steps))}"
+        calls = counted(len(self._steps_tried), "call")
+        table = Table(self._title, f"Time of one call. Error over {calls} of this run, from {where}.{self._estimate}")
+        for rows in self._rows.values():
+            table = table.with_row(_merged(rows))
+        return table
+
+    def _try_all(self, call: HostCall, model_call: ModelCall, layer: int, override: Attention | None) -> None:
+        try:
+            whole = call.to_call()
+            sample = _copy_that_fits(whole)
+        except ValueError:
+            return
+        except torch.OutOfMemoryError:
+            sample = None
+        if sample is None:
+            self.report.warn(NO_ROOM)
+            return
+        if not self._rows:
+            _, heads, tokens, dim = whole.q.shape
+            self._title = f"{tokens:,} tokens, {heads} heads of {dim}, on {device_name(whole.q.device)}"
+            if sample.q.shape[1] < heads:
+                self._estimate = f" Memory allowed {sample.q.shape[1]} of the heads, and times are scaled up to all."
+        keywords = {name: value for name, value in call.named.items() if name != "heads"}
+        scene = Scene(sample, model_call, self.schedule, layer, call.func, keywords)
+        rows = [self._tried(each, sample, whole) for each in self._contenders(scene, override)]
+        # Only now, so that after a cancel every row still covers the same calls.
+        self._steps_tried.append(self.schedule.step(model_call.sigma))
+        for row in rows:
+            self._rows.setdefault(row.name, []).append(row)
+
+    def _tried(self, contender: Contender, sample: Call, whole: Call) -> Row:
+        from comfy.model_management import throw_exception_if_processing_interrupted as check_cancel
+
+        earlier = self._rows.get(contender.row.name, [])
+        timed = next((row.measured for row in earlier if row.measured is not None), None)
+        if earlier and earlier[-1].note == OUT_OF_MEMORY:
+            return earlier[-1]
+
+        def measure(attend: Callable[[], Tensor], part: Call, calls_per_round: int) -> Measurement:
+            error = error_of(part, attend())
+            seconds = 0.0 if timed else seconds_of(attend, part.q.device, check_cancel, calls_per_round, 0.2)
+            return Measurement(seconds * whole.q.numel() / sample.q.numel(), None, error)
+
+        return tried(contender, sample, measure)
+
+    def _contenders(self, scene: Scene, override: Attention | None) -> Iterator[Contender]:
+        settings = self.settings
+        current = self.backend.name if self.backend else None
+        if settings is None and current is None:
+            keeps_choice = override is not None or host.is_users_choice(scene.func)
+            current = WITHOUT_US if keeps_choice else auto.choose(scene.call).name
+        contenders = [host_contender(scene, WITHOUT_US, f"{host.function_name(override or scene.func)}.", override)]
+        contenders += [dense_contender(scene, backend) for backend in BACKENDS.values()]
+        for name, method in METHODS.items():
+            for density in (factor * method.defaults.density for factor in DENSITY_FACTORS):
+                variant = replace(method.defaults, density=density)
+                contenders.append(sparse_contender(scene, variant, f"{name} {density:g}"))
+                if settings is not None and in_every_call(settings) == in_every_call(variant):
+                    current = contenders[-1].row.name
+        if settings is not None and current is None:
+            current = f"{method_of(settings).run.name} as set"
+            contenders.append(sparse_contender(scene, settings, current))
+        for each in (*contenders, *rival_contenders(scene, RIVAL_DENSITIES)):
+            yield replace(each, row=replace(each.row, is_current=each.row.name == current))
+
+
+def _copy_that_fits(call: Call) -> Call | None:
+    """Of the first clip's first heads. It is a copy because some kernels write to their inputs."""
+    from comfy.model_management import get_free_memory
+
+    heads = int(get_free_memory(call.q.device) // (WORKING_COPIES * max(call.q[0, 0].nbytes, call.k[0, 0].nbytes)))
+    if heads < 1:
+        return None
+    part = ungrouped(next(head_chunks(rows_of(call, range(1)), heads))[1])
+    return replace(part, q=part.q.clone(), k=part.k.clone(), v=part.v.clone())
+
+
+def _merged(rows: list[Row]) -> Row:
+    """One row for all calls. A method that failed on any is shown as failed."""
+    if failed := next((row for row in rows if row.has_failed), None):
+        return failed
+    measured = [row.measured for row in rows if row.measured is not None]
+    if not measured:
+        return rows[0]
+    first = next(row for row in rows if row.measured is not None)
+    if len(measured) < len(rows):
+        first = replace(first, caveat=f"{first.caveat} It took only {len(measured)} of the calls.".strip())
+    return replace(first, measured=replace(measured[0], error=fmean(each.error for each in measured)))

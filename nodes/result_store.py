@@ -1,0 +1,65 @@
+"""The latest results of our nodes, for the editor to fetch. So they outlast a reload, as ComfyUI's cache does.
+
+Each is served with the inputs that made it, and the editor shows it wherever it finds those inputs.
+"""
+
+import itertools
+import json
+import threading
+import time
+from collections.abc import Hashable
+from typing import Any
+
+from . import host
+from .workflow import inputs_behind
+
+ROUTE = "/attention_backends/results"
+MAX_RESULTS = 200
+
+# They go on rising after a restart, so that an open editor misses none.
+_numbers = itertools.count(int(time.time() * 1000))
+_results: dict[Hashable, dict[str, Any]] = {}
+_lock = threading.Lock()
+
+
+def keep_result(kind: str, node: str | None, data: dict[str, Any], *, replaces: bool = False) -> None:
+    """`node` shows it, and the running node made it. With `replaces`, a prompt keeps only that node's latest."""
+    prompt, maker = host.running_node()
+    if prompt is None or host.server() is None:
+        return
+    with _lock:
+        number = next(_numbers)
+        key = (prompt, node) if replaces else number
+        _results.pop(key, None)
+        _results[key] = {"number": number, "kind": kind, "prompt": prompt, "node": node, "maker": maker, "data": data}
+        if len(_results) > MAX_RESULTS:
+            del _results[next(iter(_results))]
+
+
+def results_after(number: int) -> list[dict[str, Any]]:
+    """The inputs come from ComfyUI's queue and history, so a result goes when the user clears its job."""
+    with _lock:
+        newer = [result for result in _results.values() if result["number"] > number]
+    served = []
+    for result in newer:
+        if (job := host.job_of(result["prompt"])) is not None:
+            maker = result["maker"] if result["maker"] in job[2] else result["node"]  # a loop's copies are in no graph
+            inputs = inputs_behind(job[2], maker)
+            served.append(result | {"maker": maker, "inputs": inputs, "workflow": host.workflow_id(job)})
+    return served
+
+
+def register_results_route() -> None:
+    """Does nothing outside a running ComfyUI."""
+    if (server := host.server()) is None:
+        return
+    from aiohttp import web
+
+    @server.routes.get(ROUTE)
+    async def results(request: web.Request) -> web.Response:
+        try:
+            after = int(request.query.get("after", 0))
+        except ValueError:
+            raise web.HTTPBadRequest(text="Send the number of the last result that you have as 'after'.") from None
+        # A browser reads no NaN, which a prompt or a broken model's error may hold.
+        return web.json_response(json.loads(json.dumps(results_after(after)), parse_constant=lambda _: None))

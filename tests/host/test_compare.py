@@ -1,0 +1,193 @@
+"""`compare` on Attention Backend, and the times in the report."""
+
+import dataclasses
+import sys
+
+import pytest
+import torch
+
+import random_models
+import reference
+from attention_backends.backends.dense.table import BACKENDS
+from attention_backends.nodes.benchmark import comparison
+from patching import adaptive_settings, build, patch, settings, with_override
+
+SIZE = (3, 24, 28)  # 504 tokens
+SPARSE = {"start_percent": 0.0, "min_tokens": 300}
+
+
+@pytest.fixture(autouse=True)
+def one_round(monkeypatch):
+    monkeypatch.setattr("attention_backends.nodes.benchmark.measure.MAX_ROUNDS", 1)
+
+
+def rows_of(report):
+    return {row["name"]: row for row in report["compare"]["rows"]}
+
+
+def current(report):
+    return [row["name"] for row in report["compare"]["rows"] if row["is_current"]]
+
+
+def add_backend(monkeypatch, name, compute):
+    monkeypatch.setitem(BACKENDS, name, dataclasses.replace(BACKENDS["pytorch"], name=name, compute=compute))
+
+
+@pytest.mark.parametrize(
+    ("family", "backend", "make_settings", "marked"),
+    [
+        ("wan_t2v", "adaptive_sparse", lambda: adaptive_settings(**SPARSE), "adaptive_sparse 0.1"),
+        ("wan_t2v", "sliding_tile", lambda: settings(density=0.4, **SPARSE), "sliding_tile as set"),
+        ("hunyuan", "pytorch", lambda: None, "pytorch"),
+        ("minimax_h3", "auto", lambda: None, "pytorch"),
+    ],
+)
+def test_the_latent_is_the_same_bit_for_bit_and_the_setting_is_marked(family, backend, make_settings, marked, reports):
+    tiny = build("wan_t2v", size=SIZE) if family == "wan_t2v" else build(family)
+    plain, compared = (
+        tiny.sample(patch(tiny.model, backend, settings=make_settings(), compare=each), 3, "euler_ancestral")
+        for each in (False, True)
+    )
+    assert torch.equal(plain, compared)
+    assert reports[0]["compare"] is None
+    assert reports[1]["runs"][0]["facts"] == reports[0]["runs"][0]["facts"]
+    assert current(reports[1]) == [marked]
+    assert rows_of(reports[1])["without this node"]["error"] < 1e-4
+
+
+def test_errors_are_those_of_the_runs_own_tensors_and_fall_with_density(reports, monkeypatch):
+    seen = []
+
+    def without_every_second_key(call):
+        output = reference.attention(call.q, call.k[:, :, ::2], call.v[:, :, ::2]).to(call.q.dtype)
+        seen.append(reference.relative_error(output, reference.attention(call.q, call.k, call.v)))
+        return output
+
+    add_backend(monkeypatch, "lossy", without_every_second_key)
+    tiny = build("wan_t2v", size=(5, 40, 40))
+    tiny.sample(patch(tiny.model, compare=True), steps=2)
+    rows = rows_of(reports[0])
+    assert 0.8 * min(seen) < rows["lossy"]["error"] < 1.2 * max(seen)
+    assert rows["adaptive_sparse 0.2"]["error"] < rows["adaptive_sparse 0.05"]["error"]
+    assert rows["sliding_tile 0.5"]["error"] < rows["sliding_tile 0.125"]["error"]
+    assert "Error over 2 calls of this run, from step 2." in reports[0]["compare"]["subtitle"]
+
+
+def test_another_nodes_attention_is_tried_on_copies(reports):
+    def scribbles(func, q, k, v, *arguments, **keywords):
+        output = func(q, k, v, *arguments, **keywords)
+        k.mul_(1.01)
+        torch.rand(1)
+        return output
+
+    tiny = build("wan_t2v")
+    model, results = with_override(tiny.model, scribbles), []
+    for each in (False, True):
+        results.append((tiny.sample(patch(model, compare=each)), torch.rand(1)))
+    assert all(map(torch.equal, *results))
+    assert current(reports[1]) == ["without this node"]
+    assert "scribbles" in rows_of(reports[1])["without this node"]["note"]
+
+
+def test_it_takes_as_many_heads_as_the_free_memory_holds(reports, monkeypatch):
+    heads = set()
+    add_backend(monkeypatch, "counting", lambda call: heads.add(call.q.shape[1]) or call.v)
+    tiny = build("wan_t2v", heads=3)
+    one_head = comparison.WORKING_COPIES * tiny.tokens * 32 * 4  # heads of 32, in float32
+    for free in (2.5 * one_head, 0.5 * one_head):
+        monkeypatch.setattr("comfy.model_management.get_free_memory", free_only_for_us(free))
+        tiny.sample(patch(tiny.model, compare=True))
+    assert heads == {2}
+    assert "Memory allowed 2 of the heads" in reports[0]["compare"]["subtitle"]
+    assert reports[1]["compare"] is None
+    assert comparison.NO_ROOM in reports[1]["notices"]
+
+
+def free_only_for_us(free):
+    def get_free_memory(device=None, torch_free_too=False):
+        amount = free if sys._getframe(1).f_globals is vars(comparison) else 2**34
+        return (amount, amount) if torch_free_too else amount
+
+    return get_free_memory
+
+
+def test_cancel_stops_it_at_the_next_call(reports, monkeypatch):
+    import comfy.model_management as host
+
+    calls = []
+    add_backend(monkeypatch, "cancels", lambda call: calls.append(host.interrupt_current_processing()) or call.v)
+    tiny = build("wan_t2v")
+    with pytest.raises(host.InterruptProcessingException):
+        tiny.sample(patch(tiny.model, compare=True))
+    assert len(calls) == 1
+    assert "stopped early" in reports[0]["text"]
+
+
+def test_kitchens_methods_are_found_by_their_keywords(reports, monkeypatch):
+    asked = set()
+
+    def sol_attn(q, k, v, scale=None, topk_ratio=0.0, token_aug=0):
+        asked.add((topk_ratio, token_aug))
+        return reference.attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).to(q.dtype)
+
+    tiny = build("wan_t2v")
+    for name, function in {"sol_attn": sol_attn, "sol_attn_is_available": lambda device: True}.items():
+        monkeypatch.setattr(f"comfy_kitchen.{name}", function, raising=False)
+    tiny.sample(patch(tiny.model, compare=True))
+    rows = rows_of(reports[0])
+    assert asked == {(density, 256) for density in comparison.RIVAL_DENSITIES}
+    assert rows["Sol-Attn 0.1"]["error"] < 1e-4
+    assert rows["Spark-Attn"]["note"] == "Not run. Spark-Attn needs a newer comfy-kitchen. Update ComfyUI."
+
+
+def test_the_report_times_sparse_and_dense_calls_apart(reports, monkeypatch):
+    monkeypatch.setattr("attention_backends.nodes.routing.hook.TIMED_TOKENS", 300)
+    tiny = build("wan_t2v", size=SIZE)
+    for by_step in ("1: dense", ""):
+        tiny.sample(patch(tiny.model, "adaptive_sparse", settings=adaptive_settings(by_step=by_step, **SPARSE)))
+    with_baseline, without = (report["runs"][0] for report in reports)
+    assert 0 < with_baseline["times"]["attention"] < with_baseline["times"]["model"]
+    assert None not in with_baseline["times"].values()
+    assert without["times"]["dense_call"] is without["times"]["saved"] is None
+    assert without["verdict"].startswith("Attention took ")
+    assert reports[1]["text"].splitlines()[0].endswith(without["verdict"])
+
+
+def compare_beside_a_greedy_row(model, grid, reports, monkeypatch):
+    """The memory is really asked for, and no machine has it. Returns the rows."""
+    add_backend(monkeypatch, "greedy", lambda call: torch.empty(2**50, dtype=torch.uint8, device=call.q.device))
+    chosen = adaptive_settings(max_error=0.0, by_step="1: dense", unique_id="1", **SPARSE)
+    plain, compared = (
+        random_models.sample_wan(patch(model, "adaptive_sparse", strict=True, settings=chosen, compare=each), grid, 3)
+        for each in (False, True)
+    )
+    print(
+        reports[1]["text"],
+        *(f"{name}: {row['figures']} {row['note']}" for name, row in rows_of(reports[1]).items()),
+        sep="\n",
+    )
+    assert torch.equal(plain, compared)
+    rows = rows_of(reports[1])
+    assert rows["greedy"]["note"] == "It ran out of memory."
+    for name in ("without this node", "pytorch", "adaptive_sparse 0.1", "sliding_tile 0.25"):
+        assert rows[name]["seconds"] > 0, name
+    assert [name for name, row in rows.items() if row["note"].startswith("It failed")] == []
+    assert len(reports[1]["adaptive_sparse"]["key_map"]["groups"]) > 1
+    return rows
+
+
+def test_a_row_that_runs_out_of_memory_leaves_the_run_and_the_others_alone(reports, monkeypatch):
+    compare_beside_a_greedy_row(build("wan_t2v").model, (3, 12, 14), reports, monkeypatch)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_at_wan_480p(reports, monkeypatch):
+    import comfy_kitchen
+
+    model = random_models.build("WAN21_T2V", random_models.wan_config(12), torch.bfloat16)
+    rows = compare_beside_a_greedy_row(model, (21, 30, 52), reports, monkeypatch)
+    assert rows["flash"]["error"] < 0.02
+    assert None not in reports[0]["runs"][0]["times"].values()
+    if "key_order_from" in getattr(comfy_kitchen, "sol_attn", patch).__code__.co_varnames:
+        assert rows["Sol-Attn 0.1"]["seconds"] > 0
+        assert rows["Spark-Attn 0.1"]["seconds"] > 0
