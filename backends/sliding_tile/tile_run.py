@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
 from ..contract import Call
+from ..sparse import costs
 from ..sparse.head_places import HeadPlaces
 from ..sparse.method import OUTSIDE_SCHEDULE, SparsePass, SparseRun, rows_by_prompt, rows_of
 from ..sparse.model_call import ExpectedSequence, LayerCall, ModelCall
@@ -114,11 +116,15 @@ class TilePass(SparsePass[TileRun]):
         ]
         if all(call.windows == calls[0].windows for call in calls):
             calls = [replace(calls[0], dense=dense)]
-        output = self._execute(dense, calls)
+        executor = executors.choose(calls[0])
+        output = self._execute(executor, dense, calls)
         with run.lock:
             for (prompt, clip, _), each in zip(clips, used, strict=True):
                 is_shown = prompt.positive and clip == 0
                 run.densities.append(run.record.add_windows(layer, each, self.model.heads, is_shown=is_shown))
+            density = fmean(run.densities[-len(clips) :])
+        if why := self.why_slower(costs.TILES, executor, dense, call, density):
+            run.report.warn(f"Sliding tiles took a call, although {why}")
         if self.samples_error:
             self.errors.append((layer, sampled_error(dense, tiling.sequence.video, output, self._seed(layer))))
         return output
@@ -194,8 +200,7 @@ class TilePass(SparsePass[TileRun]):
         run.record.strategy_rows.setdefault(self.step, self.strategy_row)
         return settings.strategy.windows(self.strategy_row, layer)
 
-    def _execute(self, dense: Call, calls: Sequence[TileCall]) -> Tensor:
-        executor = executors.choose(calls[0])
+    def _execute(self, executor: executors.TileExecutor, dense: Call, calls: Sequence[TileCall]) -> Tensor:
         self.count_call(f"sliding tiles, {executor.name} executor", executor.note)
         if len(calls) == 1:
             return executor.attend(calls[0])

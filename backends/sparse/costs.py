@@ -110,7 +110,8 @@ def why_slower(
     slower = f"it is expected to be slower than {rival.name}"
     lower = f"Lower the density: it gains below {math.floor(limit * 100) / 100:g} of all pairs."
     can_lower = limit >= LOWEST_ADVISED_DENSITY
-    if is_plain and executor.note and density <= break_even_density(costs.portable, card, call, rival.speed):
+    limit_with_triton = break_even_density(costs.portable, card, call, rival.speed)
+    if is_plain and executor.note and limit_with_triton >= (density if can_lower else LOWEST_ADVISED_DENSITY):
         other = lower if can_lower else "Until then, use a dense backend."
         return f"without its Triton kernels {slower}. {executor.note.rstrip('.')}. {other}"
     if can_lower:

@@ -1,0 +1,140 @@
+"""The fixed rules for 8-bit dense steps and for calls that would lose. Cards and libraries are simulated."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import reference
+from attention_backends.backends import adaptive_attention, apply
+from attention_backends.backends.adaptive.adaptive_settings import AdaptiveSettings
+from attention_backends.backends.contract import Call
+from attention_backends.backends.kernels.launch_settings import architecture_for
+from attention_backends.backends.sliding_tile.tile_settings import TileSettings
+from attention_backends.backends.sparse import costs, dense_steps
+from attention_backends.backends.sparse.costs import ADAPTIVE, CARDS, TILES, Rival
+from attention_backends.backends.sparse.executor_choice import Executor
+from attention_backends.backends.sparse.report import Report
+from simulated_eight_bit import kitchen, machine, sage_1, sage_2
+
+H100, RTX_4090 = CARDS["sm_90"], CARDS["sm_89"]
+HOPPER, PORTABLE, EIGHT_BIT = (Executor(name, print) for name in ("Hopper", "portable Triton", "portable, 8-bit"))
+PLAIN = Executor("plain PyTorch", print, note="Triton is not installed. Install it with: pip install triton")
+KITCHEN = Rival("kitchen", RTX_4090.kitchen)
+
+
+def sized(tokens, heads=40, batch=1, keys=None, dtype=torch.bfloat16):
+    q, k = (torch.zeros(128, dtype=dtype).expand(batch, heads, count, 128) for count in (tokens, keys or tokens))
+    return Call(q, k, k, 1.0)
+
+
+def layer_call(dense, **marks):
+    sizes = {"queries": dense.q.shape[2], "keys": dense.k.shape[2]}
+    return SimpleNamespace(**sizes | {"needs_full_precision": False, "chosen_attention": ""} | marks)
+
+
+@pytest.fixture
+def on_a_4090(monkeypatch):
+    monkeypatch.setattr(costs, "card_of", lambda device: RTX_4090)
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(75_600, 40), (32_760, 12), (12_000, 24)])
+@pytest.mark.parametrize(("cost", "tflops"), [(ADAPTIVE.hopper, 650), (ADAPTIVE.portable, 490)])
+def test_at_break_even_the_measured_formula_gives_the_dense_time(tokens, heads, cost, tflops):
+    density, pairs = costs.break_even_density(cost, H100, sized(tokens, heads), 1.0), heads * tokens**2
+    seconds = 0.45e-3 + 1.3e-9 * heads * tokens + 0.023e-12 * pairs + density * 512 * pairs / (tflops * 1e12)
+    assert seconds == pytest.approx(512 * pairs / 650e12, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("method", "executor", "card", "call", "density", "rival", "advice"),
+    [
+        (ADAPTIVE, HOPPER, H100, sized(75_600), 0.1, Rival(), None),
+        (ADAPTIVE, HOPPER, H100, sized(75_600), 0.97, Rival(), "Lower the density: it gains below 0.94"),
+        (ADAPTIVE, HOPPER, H100, sized(8192, 24), 0.1, Rival(), "with only 8,192 keys"),
+        (ADAPTIVE, HOPPER, H100, sized(8192, 24, batch=8), 0.1, Rival(), "with only 8,192 keys"),
+        (ADAPTIVE, PORTABLE, RTX_4090, sized(8192, 24), 0.1, Rival(), None),
+        (ADAPTIVE, EIGHT_BIT, RTX_4090, sized(75_600), 0.3, KITCHEN, None),
+        (ADAPTIVE, PORTABLE, RTX_4090, sized(75_600), 0.3, KITCHEN, "slower than kitchen. Lower the density"),
+        (ADAPTIVE, PLAIN, RTX_4090, sized(75_600), 0.1, Rival(), None),
+        (ADAPTIVE, PLAIN, RTX_4090, sized(75_600), 0.1, KITCHEN, "pip install triton"),
+        (ADAPTIVE, PLAIN, RTX_4090, sized(75_600), 0.5, KITCHEN, "pip install triton"),
+        (ADAPTIVE, PLAIN, H100, sized(32_760), 0.1, Rival(), "pip install triton"),
+        (TILES, PLAIN, H100, sized(75_600), 0.25, Rival(), None),
+        (TILES, PLAIN, RTX_4090, sized(75_600), 0.25, KITCHEN, "pip install triton"),
+        (TILES, PORTABLE, RTX_4090, sized(75_600), 0.4, KITCHEN, "Lower the density"),
+    ],
+)
+def test_which_calls_lose_and_the_advice(method, executor, card, call, density, rival, advice):
+    why = costs.why_slower(method, executor, card, call, density, rival)
+    assert why is None if advice is None else advice in why
+
+
+@pytest.mark.parametrize(
+    ("target", "gains"),
+    [(target, True) for target in ("sm_86", "sm_89", "sm_120", "sm_121")]
+    + [(target, False) for target in ("sm_75", "sm_90", "sm_100", "gfx1100")],
+)
+def test_the_cards_on_which_dense_steps_take_8_bits(target, gains, monkeypatch):
+    monkeypatch.setattr(costs, "target_of", lambda device: target)
+    monkeypatch.setattr(costs, "architecture_of", lambda device: architecture_for(target))
+    assert (costs.card_of(torch.device("cuda")).kitchen > 1) == gains
+    assert costs.card_of(torch.device("cpu")) is None
+
+
+@pytest.mark.parametrize(
+    ("installed", "name", "speed"),
+    [(kitchen() | sage_2(), "kitchen_int8", 3), (kitchen(False) | sage_2(), "sage", 3), (sage_1(), "sage", 2)],
+)
+def test_the_better_library_that_works_takes_dense_steps_and_is_the_rival(installed, name, speed, on_a_4090):
+    dense, settings = sized(8192), AdaptiveSettings()
+    with machine(installed):
+        assert dense_steps.eight_bit_backend(settings, Report(), layer_call(dense), dense).name == name
+        assert dense_steps.rival_of(settings, RTX_4090, layer_call(dense), dense).speed == speed
+        assert dense_steps.rival_of(settings, RTX_4090, layer_call(dense, chosen_attention="flash"), dense).speed == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "dense", "marks"),
+    [
+        (AdaptiveSettings(eight_bit=False), sized(8192), {}),
+        (TileSettings(), sized(8192), {}),
+        (AdaptiveSettings(), sized(8192), {"needs_full_precision": True}),
+        (AdaptiveSettings(), sized(8000), {}),
+        (AdaptiveSettings(min_tokens=0), sized(75_600, keys=512), {}),
+    ],
+    ids=["eight_bit off", "qk_8bit off", "full precision", "small", "text"],
+)
+def test_calls_that_stay_exact(settings, dense, marks, on_a_4090):
+    report = Report()
+    with machine(kitchen()):
+        assert dense_steps.eight_bit_backend(settings, report, layer_call(dense, **marks), dense) is None
+    assert report.facts() == []
+
+
+def test_the_report_says_why_neither_library_ran(on_a_4090):
+    report, dense = Report(), sized(8192)
+    with machine({}):
+        assert dense_steps.eight_bit_backend(TileSettings(qk_8bit=True), report, layer_call(dense), dense) is None
+    (fact,) = report.facts()
+    assert fact.finding.count("which is not installed") == 2
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x):
+        return scaled_dot_product_attention(x, x, x)
+
+
+def test_apply_follows_both_rules_and_the_library_function_stays_sparse(on_a_4090, monkeypatch):
+    monkeypatch.setattr(dense_steps, "MIN_TOKENS", 0)
+    x = torch.randn(1, 2, 768, 64, generator=torch.Generator().manual_seed(0)).half() / 2
+    module, want, settings = Attention(), reference.attention(x, x, x), {"density": 0.4, "min_tokens": 300}
+    with machine(kitchen()):
+        with apply(module, "adaptive_sparse", **settings) as patch, pytest.warns(match="with only 768 keys"):
+            assert reference.relative_error(module(x), want) < 0.02
+        assert "1 call: comfy-kitchen's 8-bit attention - with only 768 keys" in patch.report()
+        with apply(module, "adaptive_sparse", strict=True, **settings) as patch:
+            assert module(x).equal(adaptive_attention(x, x, x, density=0.4, seed=1))
+        assert "Kept sparse by strict: with only 768 keys" in patch.report()
+    assert reference.relative_error(adaptive_attention(x, x, x, density=0.4), want) > 0.05
