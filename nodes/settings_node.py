@@ -16,6 +16,14 @@ class SettingsNode:
     FUNCTION = "make_settings"
     settings_type: type[SparseSettings]
 
+    @classmethod
+    def VALIDATE_INPUTS(cls, **inputs: Any) -> bool:
+        """Runs when the workflow is queued. It raises, since ComfyUI repeats a returned message for every input."""
+        # A linked input has no value yet, and is checked when the node runs.
+        known = {name: value for name, value in inputs.items() if value is not None}
+        cls().make_settings(**{"start_percent": 0.0} | known)
+        return True
+
     def make_settings(self, unique_id: str | None = None, **inputs: Any) -> tuple[SparseSettings]:
         return (self.settings_type.from_inputs(node_id=unique_id, **inputs),)
 

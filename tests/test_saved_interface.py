@@ -68,7 +68,11 @@ SNAPSHOT = {
         ],
         ("ADAPTIVE_SPARSE_SETTINGS",),
     ),
-    "SlidingTileStrategy": ("Load Sliding Tile Strategy", [("strategy_name", [], None)], ("SLIDING_TILE_STRATEGY",)),
+    "SlidingTileStrategy": (
+        "Load Sliding Tile Strategy",
+        [("strategy_name", ["(no strategy files)"], None)],
+        ("SLIDING_TILE_STRATEGY",),
+    ),
     "AttentionBenchmark": (
         "Attention Benchmark",
         [

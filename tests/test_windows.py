@@ -183,3 +183,12 @@ def test_accents_are_normalised_one_at_a_time(monkeypatch):
 def test_text_that_grows_when_normalised_is_refused():
     with pytest.raises(ValueError, match="Type plain letters"):
         parse_windows("\ufdfa" * 49_000)
+
+
+@pytest.mark.parametrize("lead", ["", "Windows (auto) of layer 12 at step 3, ", "# from a run\n"])
+def test_the_reports_line_gives_its_windows_and_its_tile(lead):
+    spec, plain = parse_windows(f"{lead}tile 3,4,7: 0: 1,*,*; 1: 3,3,1"), parse_windows("0: 1,*,*; 1: 3,3,1")
+    assert (spec.tile, spec.for_heads(2)) == ((3, 4, 7), plain.for_heads(2))
+    assert spec.tile_beside(None) == spec.tile_beside((3, 4, 7)) == (3, 4, 7)
+    with pytest.raises(ValueError, match="for tile 3,4,7, and tile is 6,8,8"):
+        spec.tile_beside((6, 8, 8))

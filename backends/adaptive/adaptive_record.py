@@ -19,6 +19,7 @@ class AdaptiveRecord:
     def __init__(self, settings: AdaptiveSettings, raises: Mapping[Layer, Raise]) -> None:
         self.settings = settings
         self.raises = raises
+        self.layers = 0
         self.key_map: KeyMap | None = None
         self._figures: defaultdict[tuple[int, Layer], list[tuple[float, float]]] = defaultdict(list)
 
@@ -40,7 +41,7 @@ class AdaptiveRecord:
         topic = f"max_error {self.settings.max_error:g} raised the density"
         return [Fact(topic, "; ".join(findings))] if findings else []
 
-    def details(self, densities: Sequence[float], error: float | None) -> dict[str, Any]:
+    def details(self, densities: Sequence[float], error: float | None, steps: int) -> dict[str, Any]:
         calls = []
         for (step, layer), figures in self._figures.items():
             density, measured = map(fmean, zip(*figures, strict=True))
@@ -50,6 +51,8 @@ class AdaptiveRecord:
             "settings_node": self.settings.node_id,
             "density": fmean(densities or [DENSE]),
             "error": error,
+            "steps": steps,
+            "layers": self.layers,
             "calls": calls,
             "key_map": self.key_map and self.key_map.as_json(),
             "raised": [{"layer": layer, "density": to.density, "step": to.step} for layer, to in self.raises.items()],

@@ -49,6 +49,7 @@ class AdaptiveRun(SparseRun[AdaptiveSettings]):
         return min(self.settings.density, DENSE, *(rule.density or DENSE for rule in self.settings.by_step)) < DENSE
 
     def start(self, model_call: ModelCall) -> "AdaptivePass":
+        self.record.layers = model_call.model.layers
         return AdaptivePass(self, model_call)
 
     def facts(self) -> list[Fact]:
@@ -56,7 +57,7 @@ class AdaptiveRun(SparseRun[AdaptiveSettings]):
         return [*self.step_facts(), *record.density_facts(self.densities), *self.error_facts(), *record.raise_facts()]
 
     def details(self) -> dict[str, Any]:
-        return self.record.details(self.densities, self.mean_error)
+        return self.record.details(self.densities, self.mean_error, self.schedule.steps)
 
 
 @dataclass(frozen=True)

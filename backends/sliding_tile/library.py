@@ -77,7 +77,8 @@ def video_attention(
     spec, summarize = parse_windows(windows), _summarizes(far_tiles)
     check_density(density)
     with own_dtypes_and_devices(q.device):
-        tiling = tiling_of(tokens, parse_tile(tile) or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
+        given = spec.tile_beside(parse_tile(tile))
+        tiling = tiling_of(tokens, given or (fit_tile(tokens.grid_thw) if spec.is_auto else PUBLISHED_TILE))
 
         def attend_clip(clip: Call) -> Tensor:
             return _attend(TileCall(clip, tiling, select_windows(clip, tiling, density, summarize), summarize, qk_8bit))

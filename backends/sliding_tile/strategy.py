@@ -6,6 +6,7 @@ import math
 import re
 import reprlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from .geometry import WHOLE_AXIS, Thw
@@ -26,6 +27,11 @@ class Strategy:
     heads: int
     canvas_tiles: Thw  # the tile grid that the file was made for
     table: tuple[Thw, ...] = field(repr=False)  # in the order step, layer, head
+
+    @cached_property
+    def may_lack_dense_entry(self) -> bool:
+        """No entry is as large as the canvas, or the largest could as well be a window, whose sizes are odd."""
+        return (WHOLE_AXIS,) * 3 not in self.table or all(size % 2 for size in self.canvas_tiles)
 
     def row_at(self, progress: float) -> int:
         """The row nearest to `progress`, from 0 to 1 along the schedule. Row `i` lies at `i / steps`."""

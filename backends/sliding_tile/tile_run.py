@@ -176,7 +176,7 @@ class TilePass(SparsePass[TileRun]):
     def _windows(self, part: Call, tiling: Tiling, layer: int, heads: range, clip: Hashable) -> LayerWindows:
         run, settings = self.run, self.run.settings
         if settings.window_source != "auto":
-            return LayerWindows(tiling, self.step, heads, self._given_windows(layer)[heads.start : heads.stop])
+            return LayerWindows(tiling, self.step, heads, self._given_windows(tiling, layer)[heads.start : heads.stop])
         key = clip, tiling.sequence.grid_thw, layer, heads, self.density
         if key not in run.selected or abs(self.step - run.selected[key].step) >= STEPS_PER_SELECTION:
             windows = select_windows(part, tiling, self.density, settings.summarize, self._seed(layer))
@@ -188,7 +188,7 @@ class TilePass(SparsePass[TileRun]):
                 )
         return run.selected[key]
 
-    def _given_windows(self, layer: int) -> tuple[Thw, ...]:
+    def _given_windows(self, tiling: Tiling, layer: int) -> tuple[Thw, ...]:
         run, settings = self.run, self.run.settings
         if self.density != settings.density:
             run.report.warn(
@@ -197,6 +197,11 @@ class TilePass(SparsePass[TileRun]):
             )
         if settings.strategy is None:
             return settings.windows.for_heads(self.model.heads)
+        if settings.strategy.may_lack_dense_entry and settings.strategy.canvas_tiles != tiling.tiles_thw:
+            run.report.warn(
+                f"The strategy seems to have no dense entry, so its largest sizes, {settings.strategy.canvas_tiles}, "
+                f"were taken for whole axes, and some heads see more than was meant. Add an entry {list(tiling.tiles_thw)}."
+            )
         run.record.strategy_rows.setdefault(self.step, self.strategy_row)
         return settings.strategy.windows(self.strategy_row, layer)
 

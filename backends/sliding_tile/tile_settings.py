@@ -43,9 +43,10 @@ class TileSettings(SparseSettings):
         if far_tiles not in ("summarize", "drop"):
             raise ValueError(f"far_tiles: {far_tiles!r} is no choice. Use 'summarize' or 'drop'.")
         check_text_length(inputs.get("text_length", cls.text_length))
-        return super().from_inputs(
-            windows=parse_windows(windows), tile=parse_tile(tile), summarize=far_tiles == "summarize", **inputs
-        )
+        spec, tile = parse_windows(windows), parse_tile(tile)
+        if inputs.get("strategy") is None:
+            tile = spec.tile_beside(tile)
+        return super().from_inputs(windows=spec, tile=tile, summarize=far_tiles == "summarize", **inputs)
 
     @property
     def allows_8bit(self) -> bool:

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..sparse.typed_text import format_numbers, numbers_in, plain_lines, quoted
 from .geometry import DENSE_WINDOW, WHOLE_AXIS, Thw, Tiling
@@ -14,6 +14,8 @@ MAX_SIZE = 1024  # of a window in tiles, or of a tile in tokens, on one axis
 _SIZE = re.compile(r"([0-9]{1,9})(?:\.0+)?")
 # Up to three sizes in brackets, on any number of lines and perhaps after "heads:"; or else text up to a separator.
 _ENTRY = re.compile(r"(?:[^;\n():]*: ?)?\(\s*[^\s,;():]+(?:[\s,]+[^\s,;():]+){0,2}[\s,]*\)|[^;\n()]+")
+# The start of the report's line, with or without the words that lead up to its tile.
+_TILE_FIRST = re.compile(r"\s*(?:windows \(\w+\) of layer [0-9]+ at step [0-9]+, )?tile (?P<tile>[^:;\n]*):")
 _THREE_SIZES = "Type three sizes in the order time, height, width"
 
 
@@ -23,6 +25,14 @@ class WindowSpec:
 
     numbered: tuple[tuple[int, Thw], ...] = ()  # (head, window)
     rest: Thw | None = None  # for every head that is not numbered
+    tile: Thw | None = None  # the one that they count, if the text names it
+
+    def tile_beside(self, typed: Thw | None) -> Thw | None:
+        """`typed` is the tile that was given apart from the windows."""
+        if self.tile and typed and self.tile != typed:
+            own, other = (",".join(map(str, tile)) for tile in (self.tile, typed))
+            raise ValueError(f"windows: they are for tile {own}, and tile is {other}. Set tile to auto.")
+        return self.tile or typed
 
     @property
     def is_auto(self) -> bool:
@@ -48,8 +58,16 @@ def parse_windows(windows: str | Sequence[int] | Sequence[Sequence[int]]) -> Win
     """Text, one triple for every head, or a list with a triple for each head. Empty text means auto."""
     if not isinstance(windows, str):
         return _spec_from_sequence(windows)
-    entries = list(_entries(windows))
-    if [text for _, text in entries] == ["auto"] or not any(plain_lines(windows, "windows")):
+    plain = "\n".join(plain_lines(windows, "windows"))
+    if (start := _TILE_FIRST.match(plain)) is None:
+        return _spec_from_text(windows, plain)
+    rest = "\n" * start[0].count("\n") + plain[start.end() :]
+    return replace(_spec_from_text(windows, rest), tile=parse_tile(start["tile"]))
+
+
+def _spec_from_text(windows: str, plain: str) -> WindowSpec:
+    entries = list(_entries(plain))
+    if [text for _, text in entries] == ["auto"] or not plain.strip():
         return WindowSpec()
     if not entries:
         raise ValueError(f"windows: {quoted(windows)} holds no window. Type auto, or sizes such as 3,3,3.")
@@ -107,9 +125,8 @@ def format_windows(windows: Sequence[Thw], tiling: Tiling) -> str:
     return "; ".join(f"{format_numbers(heads)}: {text}" for text, heads in heads_of.items())
 
 
-def _entries(text: str) -> Iterator[tuple[str, str]]:
+def _entries(plain: str) -> Iterator[tuple[str, str]]:
     """Each window's text, with the place to name in a message. Brackets hold a window together across lines."""
-    plain = "\n".join(plain_lines(text, "windows"))
     _check_brackets(plain)
     line, position = 1, 0
     for match in _ENTRY.finditer(plain):

@@ -3,8 +3,6 @@
 from typing import Any
 
 from ...backends.adaptive.adaptive_settings import AdaptiveSettings
-from ...backends.sparse.by_step import parse_by_step
-from ...backends.sparse.layer_list import parse_layers
 from ..settings_node import SHARE, SettingsNode, by_step_input, layer_inputs, percent_inputs, widget
 
 
@@ -44,13 +42,3 @@ class AdaptiveSparseSettings(SettingsNode):
             ),
         }
         return {"required": required, "optional": advanced, "hidden": {"unique_id": "UNIQUE_ID"}}
-
-    @classmethod
-    def VALIDATE_INPUTS(cls, by_step: str | None = None, dense_layers: str | None = None) -> bool | str:
-        """Runs when the workflow is queued. A linked input has no value yet, and is checked in `make_settings`."""
-        try:
-            parse_by_step(by_step or "")
-            parse_layers(dense_layers or "")
-        except ValueError as error:
-            return str(error)
-        return True

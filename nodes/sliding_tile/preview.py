@@ -39,7 +39,8 @@ def describe_picture(
         raise ValueError("dense_layers is not text. Send layers as in '0, 38-39'.")
     sequence = TokenSequence((grid[0], grid[1], grid[2]))
     spec = parse_windows(windows)
-    tiling = Tiling(sequence, TileSettings(windows=spec, tile=parse_tile(tile)).tile_for(sequence.grid_thw))
+    settings = TileSettings(windows=spec, tile=spec.tile_beside(parse_tile(tile)))
+    tiling = Tiling(sequence, settings.tile_for(sequence.grid_thw))
     parse_layers(dense_layers)
 
     labelled, mistake = _typed_heads(spec), None
@@ -61,6 +62,7 @@ def describe_picture(
         "heads": [{"label": label, **shapes[extent]} for (label, _), extent in zip(labelled, extents, strict=True)],
         "density": sum(densities) / len(densities) if densities and has_mean else None,
         "mistake": mistake,
+        "line": f"tile {','.join(map(str, tiling.tile_thw))}: {format_windows(extents, tiling)}",
     }
 
 

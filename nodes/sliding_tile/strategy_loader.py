@@ -8,6 +8,7 @@ from ...backends.sliding_tile.strategy import Strategy, load_strategy
 
 STRATEGY_TYPE = "SLIDING_TILE_STRATEGY"
 FOLDER = "attention_strategies"
+NO_FILES = "(no strategy files)"  # an empty dropdown would show "undefined"
 
 
 def register_folder() -> None:
@@ -26,7 +27,11 @@ def _file_names() -> list[str]:
 def _missing(strategy_name: str | None) -> str | None:
     if strategy_name in _file_names():
         return None
-    return f"There is no strategy file {strategy_name!r}. Put it in models/{FOLDER}, or pick another."
+    name = "" if strategy_name in (None, NO_FILES) else f" {strategy_name!r}"
+    return (
+        f"There is no strategy file{name}. Put it in models/{FOLDER} and press R, or unlink this node to use auto "
+        "windows. The files are in FastVideo's repository, in assets on the branch sta_do_not_delete."
+    )
 
 
 def _path(strategy_name: str) -> Path:
@@ -49,7 +54,7 @@ class SlidingTileStrategy:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         tooltip = f"A FastVideo mask-strategy file in models/{FOLDER}, made for the model that you sample."
-        return {"required": {"strategy_name": (_file_names(), {"tooltip": tooltip})}}
+        return {"required": {"strategy_name": (_file_names() or [NO_FILES], {"tooltip": tooltip})}}
 
     @classmethod
     def VALIDATE_INPUTS(cls, strategy_name: str | None = None) -> bool | str:

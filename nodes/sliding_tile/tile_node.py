@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from ...backends.sliding_tile.tile_settings import MAX_TEXT_LENGTH, TileSettings, check_text_length
-from ...backends.sliding_tile.windows import parse_tile, parse_windows
-from ...backends.sparse.by_step import parse_by_step
-from ...backends.sparse.layer_list import parse_layers
+from ...backends.sliding_tile.tile_settings import MAX_TEXT_LENGTH, TileSettings
 from ..settings_node import SHARE, SettingsNode, by_step_input, layer_inputs, percent_inputs, widget
 from .strategy_loader import STRATEGY_TYPE
 
@@ -24,7 +21,8 @@ class SlidingTileSettings(SettingsNode):
                 "auto",
                 "What each head sees, in tiles: time, height, width. auto chooses while sampling. 3,3,3 sets every "
                 "head. For one window per head, split by ; or by lines, or number them: '0-11: 3,3,3' and "
-                "'rest: 1,*,*'. * is the whole axis, dense the whole video.",
+                "'rest: 1,*,*'. * is the whole axis, dense the whole video. A line from the report, which "
+                "starts with its tile, can be pasted as it is.",
                 multiline=True,
             ),
             "text_length": widget(
@@ -72,23 +70,3 @@ class SlidingTileSettings(SettingsNode):
             "optional": {"strategy": (STRATEGY_TYPE, strategy), "by_step": by_step_input()},
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
-
-    @classmethod
-    def VALIDATE_INPUTS(
-        cls,
-        windows: str | None = None,
-        text_length: int | None = None,
-        tile: str | None = None,
-        dense_layers: str | None = None,
-        by_step: str | None = None,
-    ) -> bool | str:
-        """Runs when the workflow is queued. A linked input has no value yet, and is checked in `make_settings`."""
-        try:
-            parse_windows(windows or "")
-            check_text_length(text_length or 0)
-            parse_tile(tile or "")
-            parse_layers(dense_layers or "")
-            parse_by_step(by_step or "")
-        except ValueError as error:
-            return str(error)
-        return True

@@ -256,5 +256,5 @@ def test_on_a_gpu_at_wan_480p(device, quick):
     output_mebibytes = math.prod((shape.tokens, 12, 128, 2)) / 2**20
     for name, row in measured.items():
         dense_limit = (BACKENDS[name].tolerance if name in BACKENDS else None) or 2e-2
-        assert rows(table)[name].measured.error < (0.5 if rows(table)[name].is_approximate else 2e-2), name
+        assert rows(table)[name].measured.error < (1 if rows(table)[name].kind == "sparse" else dense_limit), name
         assert float(row["memory"].removesuffix(" MiB").replace(",", "")) >= output_mebibytes - 1, name

@@ -97,19 +97,21 @@ def test_a_node_that_feeds_two_samplers_shows_both_runs(server):
         ({"dense_layers": "last"}, "dense_layers.*Type layers"),
         ({"by_step": "0: dense"}, "by_step.*counted from 1"),
         ({"text_length": -5}, "text_length.*Type 0 to"),
+        ({"start_percent": 0.8, "end_percent": 0.2}, "with the start first"),
+        ({"windows": "tile 3,4,7: 1,*,*"}, "for tile 3,4,7, and tile is 2,2,2"),
     ],
     ids=str,
 )
 def test_a_mistake_is_refused_when_queued_with_what_to_type(inputs, message, server):
-    with pytest.raises(Rejected, match=message):
+    with pytest.raises(Rejected, match=message) as refusal:
         server.queue(sampling_prompt(settings=inputs))
+    assert [len(node["errors"]) for node in json.loads(str(refusal.value))["node_errors"].values()] == [1]
 
 
 @pytest.mark.parametrize(
     ("options", "node", "message"),
     [
         ({"settings": {"windows": "3,3,3; 3,3,3; 1,1,1"}}, "patch", "3 heads .* has 2 heads"),
-        ({"settings": {"start_percent": 0.8, "end_percent": 0.2}}, "settings", "with the start first"),
         ({"backend": "npu", "strict": True}, "patch", "npu cannot run on this machine"),
     ],
 )

@@ -228,6 +228,17 @@ def test_a_strategy_on_its_own_steps_and_another_canvas(load_strategy, reports):
     assert "by progress" not in reports[0]["text"]
 
 
+@pytest.mark.parametrize(("largest", "warns"), [((3, 3, 3), True), ((3, 1, 5), True), ((3, 4, 5), False)])
+def test_a_strategy_with_no_dense_entry_gets_a_warning(largest, warns, tmp_path, reports):
+    from attention_backends.backends.sliding_tile import strategy
+
+    entries = {f"0_{layer}_{head}": [(1, 3, 3), largest][head] for layer in range(2) for head in range(2)}
+    (tmp_path / "own.json").write_text(json.dumps(entries))
+    tiny = build("wan_t2v", size=(5, 22, 18))
+    tiny.sample(sliding(tiny, strategy=strategy.load_strategy(tmp_path / "own.json")), steps=1)
+    assert ["Add an entry [3, 6, 5]" in notice for notice in reports[0]["notices"]] == [True] * warns
+
+
 def test_a_strategy_for_another_model_is_refused_without_strict(load_strategy):
     with pytest.raises(ValueError, match="for 60 layers of 24 heads, and this Wan has 2 layers of 2 heads"):
         sliding(build("wan_t2v"), strict=False, strategy=load_strategy(2, 60, 24))
