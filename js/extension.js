@@ -2,55 +2,46 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { addAdaptivePicture } from "./adaptive_picture.js";
 import { addBenchmarkTable } from "./benchmark.js";
 import { html } from "./dom.js";
+import { after } from "./panel.js";
 import { Picture } from "./picture.js";
 import { addReport, toastNotices } from "./report.js";
-import { markReportsEarlier, showResults, storedResult, storeResult, workflowOf } from "./results.js";
+import { fetchResults, showResultsSoon } from "./results.js";
+import { addStrategyHint } from "./strategy_hint.js";
 
 const PANELS = {
   AttentionBackendPatch: addReport,
   RaylightAttentionBackend: addReport,
+  AdaptiveSparseSettings: addAdaptivePicture,
   SlidingTileSettings: (node) => new Picture(node),
+  SlidingTileStrategy: addStrategyHint,
   AttentionBenchmark: addBenchmarkTable,
 };
-
-function onReport({ detail: report }) {
-  storeResult(report.workflow, "AttentionBackendPatch", report.node, report);
-  const { workflow, prompt, sliding_tile: run } = report;
-  if (run?.settings_node) {
-    // One settings node may serve several samplers of a prompt, as in Wan 2.2.
-    const earlier = storedResult(workflow, "SlidingTileSettings", run.settings_node);
-    const runs = [...(earlier?.prompt === prompt ? earlier.runs : []), run];
-    storeResult(workflow, "SlidingTileSettings", run.settings_node, { prompt, runs });
-  }
-  toastNotices(report.notices);
-}
-
-let livePrompt = null;
-
-function onBenchmark({ detail }) {
-  livePrompt = detail.prompt;
-  storeResult(detail.workflow, "AttentionBenchmark", detail.node, detail.table);
-}
-
-/** A benchmark that ComfyUI has cached sends nothing of its own. */
-async function onExecuted({ detail }) {
-  const table = detail.output?.attention_benchmark?.[0];
-  if (!table || detail.prompt_id === livePrompt) return;
-  storeResult(await workflowOf(detail.prompt_id), "AttentionBenchmark", detail.node, table);
-}
+// A prompt that ComfyUI answers from its cache sends nothing of ours, and another client may have run it.
+const RESULT_EVENTS = [
+  ...["attention_backends.report", "attention_backends.benchmark"],
+  ...["execution_success", "execution_error", "reconnected"],
+];
 
 app.registerExtension({
   name: "attention-backends",
   init() {
     document.head.append(html("link", { rel: "stylesheet", href: new URL("panels.css", import.meta.url) }));
-    // A sampler whose result ComfyUI has cached sends no report, and the one on show may be for other settings.
-    api.addEventListener("execution_start", ({ detail }) => markReportsEarlier(detail.prompt_id));
-    api.addEventListener("attention_backends.report", onReport);
-    api.addEventListener("attention_backends.benchmark", onBenchmark);
-    api.addEventListener("executed", onExecuted);
+    for (const name of RESULT_EVENTS) {
+      api.addEventListener(name, ({ detail }) => fetchResults(detail?.prompt ?? detail?.prompt_id));
+    }
+    api.addEventListener("attention_backends.report", ({ detail }) => toastNotices(detail.notices));
+    api.addEventListener("graphChanged", showResultsSoon);
+    api.addEventListener("promptQueued", showResultsSoon); // the editor has moved the seeds on
   },
-  nodeCreated: (node) => void PANELS[node.comfyClass]?.(node),
-  afterConfigureGraph: () => showResults(),
+  setup: () => fetchResults(),
+  nodeCreated(node) {
+    if (!(node.comfyClass in PANELS)) return;
+    PANELS[node.comfyClass](node);
+    after(node, "onAdded", showResultsSoon);
+    for (const widget of node.widgets) after(widget, "callback", showResultsSoon);
+  },
+  afterConfigureGraph: showResultsSoon,
 });

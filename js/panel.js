@@ -57,3 +57,13 @@ export class Panel {
     app.canvas.processMouseWheel(event);
   }
 }
+
+/** Runs `listener` after whatever `owner[name]` already does. */
+export function after(owner, name, listener) {
+  const earlier = owner[name];
+  owner[name] = function (...args) {
+    const result = earlier?.apply(this, args);
+    listener();
+    return result;
+  };
+}

@@ -2,8 +2,10 @@
 
 import { api } from "../../scripts/api.js";
 import { html } from "./dom.js";
-import { Panel } from "./panel.js";
-import { watchResults } from "./results.js";
+import { hasSource, inputValue, places } from "./graph_inputs.js";
+import { after, Panel } from "./panel.js";
+import { copyButton, percent, quiet, row, swatch } from "./parts.js";
+import { ageMark, watchResults } from "./results.js";
 import { drawTileGrid } from "./tile_grid.js";
 
 const TYPING_PAUSE_MS = 80;
@@ -15,21 +17,6 @@ async function askServer(fields) {
   if (!response.ok) throw new Error(response.statusText);
   return response.json();
 }
-
-/** Runs `listener` after whatever `owner[name]` already does. */
-function after(owner, name, listener) {
-  const earlier = owner[name];
-  owner[name] = function (...args) {
-    const result = earlier?.apply(this, args);
-    listener();
-    return result;
-  };
-}
-
-const percent = (share) => `${Number((100 * share).toPrecision(share < 0.1 ? 2 : 3))}%`;
-const row = (left, right) => html("div", { class: "ab-row" }, left, right);
-const quiet = (text) => html("span", { class: "ab-quiet" }, text);
-const swatch = (kind, text) => [html("i", { class: `ab-swatch ab-${kind}` }), text];
 
 export class Picture {
   runs = []; // what each sampler of the last prompt reported
@@ -52,9 +39,11 @@ export class Picture {
       this.layer = this.slider.valueAsNumber;
       this.update();
     };
-    this.layerRow = html("label", { class: "ab-row ab-layers", hidden: "" }, this.layerLabel, this.slider);
+    this.layerRow = html("div", { class: "ab-row ab-layers", hidden: "" }, this.layerLabel, this.slider, html("span"));
     this.widget("windows").options.getMinHeight = () => 90;
-    new Panel(node, "picture", { width: 400, height: 290 }).show(this.drawing, this.layerRow, this.footer, this.message);
+    this.age = Object.assign(ageMark(), { hidden: true });
+    const panel = new Panel(node, "picture", { width: 400, height: 290 });
+    panel.show(this.age, this.drawing, this.layerRow, this.footer, this.message);
 
     const updateSoon = () => {
       clearTimeout(this.timer);
@@ -62,8 +51,14 @@ export class Picture {
     };
     for (const name of WATCHED_WIDGETS) after(this.widget(name), "callback", updateSoon);
     for (const hook of ["onAdded", "onConfigure", "onConnectionsChange"]) after(node, hook, updateSoon);
-    watchResults(node, ({ runs }) => {
+    // A primitive or a subgraph may hold the values, and neither tells this node of a change.
+    const onGraphChanged = () => JSON.stringify(this.values()) !== this.drawnValues && updateSoon();
+    after(node, "onAdded", () => api.addEventListener("graphChanged", onGraphChanged));
+    after(node, "onRemoved", () => api.removeEventListener("graphChanged", onGraphChanged));
+    watchResults(node, (results, isEarlier) => {
+      const runs = results.map(({ data }) => data.sliding_tile).filter(Boolean);
       this.runs = runs;
+      this.age.hidden = !isEarlier || !runs.length;
       this.layers = runs.flatMap((run, index) => run.layers.map((layer) => ({ ...layer, run, sampler: index + 1 })));
       this.layer = Math.max(0, Math.min(this.layer, this.layers.length - 1));
       updateSoon();
@@ -74,39 +69,30 @@ export class Picture {
     return this.node.widgets.find((widget) => widget.name === name);
   }
 
-  isLinked(name) {
-    return this.node.isInputConnected(this.node.findInputSlot(name));
-  }
-
-  /** A widget's text. What arrives through a link is not known before the run. */
-  typed(name) {
-    return this.isLinked(name) ? undefined : String(this.widget(name).value);
+  /** Undefined for what another node computes, which is not known before the run. */
+  values() {
+    const place = [...places()].find(({ node }) => node === this.node) ?? { node: this.node, parents: [] };
+    const values = Object.fromEntries(WATCHED_WIDGETS.map((name) => [name, inputValue(place, name)]));
+    return { ...values, hasStrategy: hasSource(place, "strategy") };
   }
 
   async describe() {
+    const values = this.values();
+    const { windows, tile, dense_layers, density, hasStrategy } = values;
+    this.drawnValues = JSON.stringify(values);
     const layer = this.layers[this.layer];
     const run = layer?.run ?? this.runs.findLast((each) => each.grid);
-    const source = this.isLinked("strategy") ? "strategy" : this.isLinked("windows") ? "link" : null;
     const model = { grid: run?.grid, heads: run?.heads };
-    const typed = await askServer({
-      ...model,
-      windows: source ? "dense" : this.typed("windows"),
-      tile: this.typed("tile"),
-      dense_layers: this.typed("dense_layers"),
-    });
+    const source = hasStrategy ? "strategy" : windows === undefined || tile === undefined ? "link" : null;
+    const typed = await askServer({ ...model, windows: source ? "dense" : windows, tile, dense_layers });
     if (!typed.grid || !(source || typed.auto)) return { ...typed, run };
 
     const origin = source ?? "auto";
-    if (!layer || !this.stillHolds(run, origin, typed.tile)) return { ...typed, heads: [], density: null, origin, run };
+    const sameBudget = origin !== "auto" || density === undefined || density === run?.budget;
+    // What comes through a link is taken on trust. If that has changed, the picture says that it is old.
+    const stillHolds = origin === "link" || (origin === run?.source && String(typed.tile) === String(run.tile) && sameBudget);
+    if (!layer || !stillHolds) return { ...typed, heads: [], density: null, budget: density, origin, run };
     return { ...(await askServer({ ...model, windows: layer.windows, tile: run.tile })), origin, run, layer };
-  }
-
-  /** Whether the widgets still ask for the windows that `run` got. What comes through a link is taken on trust. */
-  stillHolds(run, origin, tile) {
-    if (origin === "link") return true;
-    const sameTile = this.isLinked("tile") || String(tile) === String(run.tile);
-    const sameBudget = origin !== "auto" || this.isLinked("density") || this.widget("density").value === run.budget;
-    return origin === run.source && sameTile && sameBudget;
   }
 
   async update() {
@@ -136,6 +122,7 @@ export class Picture {
       this.slider.disabled = this.layers.length < 2;
       const name = this.runs.length > 1 ? `Sampler ${layer.sampler}, layer` : "Layer";
       this.layerLabel.textContent = `${name} ${layer.layer}, step ${layer.step}`;
+      this.layerRow.replaceChild(copyButton("Copy windows", this.shown.line), this.layerRow.lastChild);
     }
     this.footer.replaceChildren(
       quiet(this.caption()),
@@ -144,8 +131,9 @@ export class Picture {
   }
 
   caption() {
-    const { run, layer } = this.shown;
+    const { run, layer, origin } = this.shown;
     const [grid, tile] = [this.shown.grid.join("×"), this.shown.tile.join("×")];
+    if (origin === "link" && !layer) return `${run ? "Last run" : "Example"}: grid ${grid}`;
     if (run && !layer) return `Tile ${tile} on the last run's grid ${grid}`;
     return `${run ? "Last run" : "Example"}: grid ${grid}, tile ${tile}`;
   }
@@ -159,11 +147,11 @@ export class Picture {
   }
 
   explanation() {
-    const budget = this.isLinked("density") ? "" : `, at density ${percent(this.widget("density").value)}`;
+    const budget = this.shown.budget === undefined ? "" : `, at density ${percent(this.shown.budget)}`;
     const text = {
       auto: `Windows are chosen while sampling${budget}.`,
       strategy: "Windows come from the strategy.",
-      link: "Windows come through the link.",
+      link: "The windows or the tile come through a link.",
     }[this.shown.origin];
     return html("div", { class: "ab-head" }, text, " ", quiet("Run to see them."));
   }

@@ -1,67 +1,88 @@
-// The latest result of each node. It is kept here, not on the node, because switching tabs and undoing both
-// rebuild every node, and because nothing of it may reach the saved workflow.
+// Which results each node shows. The server keeps them with the inputs that made them, and nothing of them reaches
+// the saved workflow. Node ids decide nothing: they repeat between workflows, and change in a subgraph.
 
 import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
+import { html } from "./dom.js";
+import { isActive, places, rootGraph, sameInputs } from "./graph_inputs.js";
 
 const MAX_RESULTS = 200;
-// A report does not say which of the two kinds of node it is for.
-const STORED_AS = { RaylightAttentionBackend: "AttentionBackendPatch" };
-const results = new Map();
+const EDITING_PAUSE_MS = 60;
+let results = []; // oldest first
+let fetching = Promise.resolve();
+let timer;
 const viewers = new WeakMap();
 
-const rootGraph = () => app.rootGraph ?? app.graph;
-
-/** Every node with its id in a prompt, where a node inside subgraphs is "outer:inner". */
-function* walk(graph, prefix = "") {
-  for (const node of graph.nodes) {
-    yield [`${prefix}${node.id}`, node];
-    if (node.subgraph) yield* walk(node.subgraph, `${prefix}${node.id}:`);
-  }
-}
-
-/** A `workflow` of null is the open one. */
-const keyOf = (workflow, type, id) => `${workflow ?? rootGraph().id}/${type}/${id}`;
-
-/** Calls `show(result)` whenever the node has a new result, and again after the node has been rebuilt. */
+/** Calls `show(results, isEarlier)` when either changes. `isEarlier`: the workflow is no longer what made them. */
 export function watchResults(node, show) {
-  viewers.set(node, show);
+  viewers.set(node, { show, results: [], isEarlier: false });
 }
 
-export const storedResult = (workflow, type, id) => results.get(keyOf(workflow, type, id));
+export const ageMark = () => html("p", { class: "ab-age" }, "From an earlier run: an input has changed since");
 
-export function storeResult(workflow, type, id, result) {
-  const key = keyOf(workflow, type, id);
-  results.delete(key);
-  results.set(key, result);
-  if (results.size > MAX_RESULTS) results.delete(results.keys().next().value);
-  showResults(key);
+/** `livePrompt` is the one that is running, if any. One request at a time, so that each asks only for what is new. */
+export function fetchResults(livePrompt) {
+  fetching = fetching.then(async () => {
+    const response = await api.fetchApi(`/attention_backends/results?after=${results.at(-1)?.number ?? 0}`);
+    const fresh = await response.json();
+    const isReplaced = ({ kind, prompt, node }) =>
+      kind === "benchmark" && fresh.some((each) => each.prompt === prompt && each.node === node);
+    results = [...results.filter((result) => !isReplaced(result)), ...fresh].slice(-MAX_RESULTS);
+    showResults(fresh.filter(({ prompt }) => prompt === livePrompt));
+  });
+  fetching = fetching.catch((error) => console.warn("Attention backends: no results from the server.", error));
 }
 
-/** Marks the reports that the prompt's workflow has now, but none that arrives while the server is asked. */
-export async function markReportsEarlier(prompt) {
-  const type = "AttentionBackendPatch";
-  const reports = [...results].filter(([key, report]) => key.includes(`/${type}/`) && !report.isEarlier);
-  if (!reports.length) return;
-  const prefix = keyOf(await workflowOf(prompt), type, "");
-  for (const [key, report] of reports.filter(([key]) => key.startsWith(prefix))) {
-    report.isEarlier = true;
-    showResults(key);
+export function showResultsSoon() {
+  clearTimeout(timer);
+  timer = setTimeout(showResults, EDITING_PAUSE_MS);
+}
+
+/** The ids of the nodes that show a result: the one that it is from, and that one's settings node. */
+function shownBy({ kind, node, inputs }) {
+  return kind === "report" ? [node, inputs[node]?.inputs?.settings?.[0]] : [node];
+}
+
+const numberOf = (result) => result.number;
+const add = (map, key, value) => map.set(key, [...(map.get(key) ?? []), value]);
+const ofLatestPrompt = (found) => found.filter(({ prompt }) => prompt === found.at(-1).prompt);
+
+/** For each node, the results of samplers and benchmarks that have the same inputs now. */
+function currentResults(all) {
+  const current = new Map();
+  for (const place of all.filter(isActive)) {
+    const matches = results
+      .map((result) => ({ result, prompt: result.prompt, nodes: sameInputs(result.inputs, result.maker, place) }))
+      .filter(({ nodes }) => nodes);
+    for (const { result, nodes } of ofLatestPrompt(matches)) {
+      for (const id of shownBy(result)) add(current, nodes.get(id), result);
+    }
   }
+  return current;
 }
 
-/** ComfyUI's own events name no workflow, and the user may have changed tabs. A job moves from queue to history. */
-export async function workflowOf(prompt) {
-  const get = async (path) => (await api.fetchApi(path)).json();
-  const running = (await get("/queue")).queue_running.find((job) => job[1] === prompt);
-  const job = running ?? (await get(`/history/${prompt}`))[prompt]?.prompt;
-  return job?.[3].extra_pnginfo?.workflow?.id ?? null;
+/** For a node that is as it was, while something after it has changed, as a seed does after every run. */
+function earlierResults(place, fresh) {
+  const isItsOwn = (result) =>
+    result.workflow === rootGraph().id &&
+    shownBy(result).includes(place.id) &&
+    result.inputs[place.id]?.class_type === place.node.comfyClass &&
+    (fresh.includes(result) || sameInputs(result.inputs, place.id, place));
+  return ofLatestPrompt(results.filter(isItsOwn));
 }
 
-/** Shows the open workflow's results: all of them, or the one stored under `only`. */
-export function showResults(only) {
-  for (const [id, node] of walk(rootGraph())) {
-    const key = keyOf(rootGraph().id, STORED_AS[node.comfyClass] ?? node.comfyClass, id);
-    if (results.has(key) && key === (only ?? key)) viewers.get(node)?.(results.get(key));
+/** `fresh` results have just arrived, and may be for inputs that the user has changed during the run. */
+function showResults(fresh = []) {
+  const all = results.length ? [...places()] : [];
+  const current = currentResults(all);
+  for (const place of all.filter(({ node }) => viewers.has(node))) {
+    const viewer = viewers.get(place.node);
+    const own = [...new Set(current.get(place.node))].sort((a, b) => a.number - b.number);
+    const earlier = own.length ? [] : earlierResults(place, fresh);
+    const isNewer = earlier.at(-1)?.number > (viewer.results.at(-1)?.number ?? 0);
+    const shown = own.length ? own : isNewer ? earlier : viewer.results;
+    const isEarlier = !own.length && shown.length > 0;
+    if (isEarlier === viewer.isEarlier && String(shown.map(numberOf)) === String(viewer.results.map(numberOf))) continue;
+    Object.assign(viewer, { results: shown, isEarlier });
+    viewer.show(shown, isEarlier);
   }
 }

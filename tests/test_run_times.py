@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from attention_backends.backends import apply
 from attention_backends.backends.sparse.report import Report
-from attention_backends.backends.sparse.run_times import Times
+from attention_backends.backends.sparse.run_times import TIMED_TOKENS, Times
 from attention_backends.backends.stopwatch import Stopwatch
 
 
@@ -86,3 +87,16 @@ def test_a_stopwatch_never_waits_for_the_gpu(device):
         torch.cuda.set_sync_debug_mode("default")
     assert watch.seconds() > 0
     assert watch.is_ready
+
+
+def test_a_patched_module_gets_the_same_times():
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    module = Attention()
+    with apply(module, "pytorch") as patch:
+        module(torch.zeros(1, 1, TIMED_TOKENS - 1, 8))
+        assert "One call" not in patch.report()
+        module(torch.zeros(1, 1, TIMED_TOKENS, 8))
+        assert ". Attention took " in patch.report().splitlines()[0]

@@ -200,7 +200,8 @@ class TilePass(SparsePass[TileRun]):
         if settings.strategy.may_lack_dense_entry and settings.strategy.canvas_tiles != tiling.tiles_thw:
             run.report.warn(
                 f"The strategy seems to have no dense entry, so its largest sizes, {settings.strategy.canvas_tiles}, "
-                f"were taken for whole axes, and some heads see more than was meant. Add an entry {list(tiling.tiles_thw)}."
+                "were taken for whole axes, and some heads see more than was meant. "
+                f"Add an entry {list(tiling.tiles_thw)}."
             )
         run.record.strategy_rows.setdefault(self.step, self.strategy_row)
         return settings.strategy.windows(self.strategy_row, layer)

@@ -2,36 +2,13 @@
 
 import json
 import random
-from types import SimpleNamespace
 
 from playwright.sync_api import expect
 
+from graphs import add_benchmark, add_sampling_graph
 from saved_workflows import saved
 
 MARKUP = "<img src=x onerror=window.ran=1>"
-
-
-def add_sampling_graph(editor, with_mouse=False):
-    editor.look_at(-90, -140)
-    if with_mouse:
-        settings = editor.search_and_add("Sliding Tile Settings", [0, 0])
-        patch = editor.search_and_add("Attention Backend", [480, 300])
-        editor.drag_link(settings, patch, "settings")
-    else:  # quicker
-        settings, patch = editor.add("SlidingTileSettings", [0, 0]), editor.add("AttentionBackendPatch", [480, 300])
-        editor.connect(settings, 0, patch, "settings")
-    editor.set(settings, min_tokens=0, start_percent=0)
-    editor.set(patch, backend="sliding_tile")
-    tiny = editor.add("TinyModel", [480, 0], size="9,24,40")
-    # A seed of its own, or the server would answer from its cache without sampling.
-    sampler = editor.add("KSampler", [920, 0], steps=2, cfg=1, seed=random.getrandbits(40))
-    save = editor.add("SaveLatent", [920, 420])
-    editor.connect(tiny, 0, patch, "model")
-    editor.connect(patch, 0, sampler, "model")
-    for output, name in enumerate(("positive", "negative", "latent_image"), 1):
-        editor.connect(tiny, output, sampler, name)
-    editor.connect(sampler, 0, save, "samples")
-    return SimpleNamespace(tiny=tiny, settings=settings, patch=patch, sampler=sampler)
 
 
 def stored_values(workflow):
@@ -44,14 +21,6 @@ def windows_drawn(page):
         "boxes => boxes.map((box) => ['x', 'y', 'width', 'height'].map((name) => +box.getAttribute(name)))"
     )
     return {frame: tuple(box) for frame, box in enumerate(boxes) if box[2]}
-
-
-def add_benchmark(editor, size):
-    editor.look_at(-90, -140)
-    tiny, benchmark = editor.add("TinyModel", [0, 0], size=size), editor.add("AttentionBenchmark", [400, 0])
-    editor.connect(tiny, 0, benchmark, "model")
-    editor.connect(tiny, 3, benchmark, "latent")
-    return benchmark
 
 
 def test_the_picture_follows_the_typing_and_markup_stays_text(editor):
@@ -98,7 +67,6 @@ def test_the_wheel_zooms_over_the_picture(editor):
 
 def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server):
     page, graph = editor.page, add_sampling_graph(editor, with_mouse=True)
-    editor.set(graph.sampler, control_after_generate="fixed")
     editor.type_windows("auto # my comment")
     workflow_before, prompt_before = editor.export()
 
@@ -114,29 +82,26 @@ def test_a_run_fills_the_report_and_the_picture_and_saves_neither(editor, server
     editor.wait_until_node_holds(graph.patch, report)
     editor.wait_until_node_holds(graph.settings, picture)
 
-    editor.run()  # nothing runs again
-    expect(report).to_contain_text("From an earlier run")
     editor.set(graph.sampler, steps=3)  # only the sampler runs again
     editor.run()
     expect(report).to_contain_text("Sparse steps: 3 of 3")
-    expect(report).not_to_contain_text("From an earlier run")
     editor.set(graph.sampler, steps=2)
 
     name = f"saved-{random.getrandbits(32)}"
     editor.save_as(name)
     saved = server.request(f"/userdata/workflows%2F{name}.json")
     assert stored_values(saved) == stored_values(workflow_before)
-    for kind, widgets in (("SlidingTileSettings", 11), ("AttentionBackendPatch", 2)):
+    for kind, widgets in (("SlidingTileSettings", 11), ("AttentionBackendPatch", 3)):
         assert len(stored_values(saved)[kind][0]) == widgets
     assert "attention_" not in json.dumps([saved, prompt_before])
 
     editor.new_tab()
     page.get_by_text(name, exact=True).first.click()
-    expect(report).to_contain_text("Sparse steps: 3 of 3")  # the nodes were rebuilt meanwhile
+    expect(report).to_contain_text("Sparse steps: 2 of 2")  # the nodes were rebuilt meanwhile
     expect(picture).to_contain_text("auto chose")
 
     editor.reload()
-    expect(picture).to_contain_text("Example: grid")
+    expect(picture).to_contain_text("auto chose")
     assert editor.export()[1] == prompt_before
 
 
@@ -227,8 +192,9 @@ def test_the_benchmark_shows_its_table_also_from_the_cache(editor):
         expect(panel.get_by_role("status")).to_have_text("One attention call on the CPU")
         expect(panel).to_contain_text("315 tokens (5x7x9)")
         timed = set(panel.get_by_role("rowheader").all_inner_texts())
-        assert timed == {"ComfyUI", "pytorch", "neuron_bmm", "sliding_tile", "adaptive_sparse"}
+        assert timed == {"ComfyUI", "pytorch", "neuron_bmm", "sliding_tile ~", "adaptive_sparse ~"}
         expect(panel).to_contain_text("Not run. npu needs")
+        expect(panel.locator(".ab-advice")).to_contain_text("turn on compare")
         editor.wait_until_node_holds(benchmark, panel)
 
 
@@ -240,8 +206,8 @@ def test_a_cached_benchmark_stays_out_of_the_workflow_that_is_open_meanwhile(edi
     workflow, prompt = editor.export()
 
     editor.new_tab()
-    add_benchmark(editor, "3,8,8")
-    with page.expect_response(lambda response: "/history/" in response.url or "/queue" in response.url):
+    add_benchmark(editor, "3,8,10")
+    with page.expect_response(lambda response: "/attention_backends/results" in response.url):
         queued = page.evaluate("job => app.api.queuePrompt(0, job)", {"output": prompt, "workflow": workflow})
     server.wait(queued["prompt_id"])
     page.wait_for_timeout(1000)  # nothing is meant to happen, so there is nothing else to wait for

@@ -1,0 +1,96 @@
+// The picture on Adaptive Sparse Settings: a run's density and error by layer and step, and where a group's keys lay.
+
+import { html, svg } from "./dom.js";
+import { Panel } from "./panel.js";
+import { percent, quiet, row, swatch } from "./parts.js";
+import { ageMark, watchResults } from "./results.js";
+
+const MAX_HEIGHT = 520;
+const FRAMES_ACROSS = 3;
+const NO_RUN = "After a run, this shows the density and the error of each layer and step.";
+
+const range = (count) => Array.from({ length: count }, (_, i) => i);
+
+/** Layers across and steps down, the samplers one below the other. What ran dense stays grey. */
+function layerMap(runs, name, kind, readout) {
+  let steps = 0;
+  const calls = runs.flatMap((run, index) => {
+    const [above, sampler] = [steps, runs.length > 1 ? `Sampler ${index + 1}, step` : "Step"];
+    steps += run.steps;
+    return run.calls.map((call) => ({ ...call, x: call.layer ?? run.layers, y: above + call.step - 1, sampler }));
+  });
+  const layers = calls.reduce((most, { x }) => Math.max(most, x + 1), runs[0].layers);
+  const highest = calls.reduce((most, call) => Math.max(most, call[name] ?? 0), 0);
+  const cells = calls.map((call) => {
+    const where = `${call.sampler} ${call.step}, ${call.layer === null ? "outside the layers" : `layer ${call.layer}`}`;
+    const error = call.error === null ? "not a number" : percent(call.error);
+    const onpointerenter = () => (readout.textContent = `${where}: density ${percent(call.density)}, error ${error}`);
+    const opacity = 0.15 + (0.85 * (call[name] ?? highest)) / (highest || 1);
+    return svg("rect", { class: `ab-${kind}`, x: call.x, y: call.y, width: 1, height: 1, opacity, onpointerenter });
+  });
+  const size = { viewBox: `0 0 ${layers} ${steps}`, preserveAspectRatio: "none" };
+  const label = { class: "ab-map", role: "img", "aria-label": `${name} by layer and step` };
+  return html(
+    "div",
+    {},
+    row(html("b", {}, name), quiet(`up to ${percent(highest)}`)),
+    svg("svg", { ...size, ...label }, svg("rect", { class: "ab-far", width: layers, height: steps }), cells),
+  );
+}
+
+/** Slices of the clip in order of time. A cell is as blue as the share of its keys that the group read. */
+function frames({ cells: [count, height, width], grid }, { queries, keys }) {
+  const [across, gap] = [Math.min(count, FRAMES_ACROSS), width / 20];
+  const stretch = grid[1] / grid[2] / (height / width); // cells need not be square, and the frames keep their shape
+  const [stepX, stepY] = [width + gap, height * stretch + gap];
+  const slices = range(count).map((time) => {
+    const cells = range(height * width).flatMap((place) => {
+      const [box, at] = [{ x: place % width, y: Math.floor(place / width), width: 1, height: 1 }, time * height * width + place];
+      const dot = { class: "ab-query", x: box.x + 0.2, y: box.y + 0.2, width: 0.6, height: 0.6 };
+      return [keys[at] && svg("rect", { class: "ab-window", ...box, opacity: keys[at] / 100 }), queries[at] && svg("rect", dot)];
+    });
+    const transform = `translate(${(time % across) * stepX} ${Math.floor(time / across) * stepY}) scale(1 ${stretch})`;
+    return svg("g", { transform }, svg("rect", { class: "ab-far", width, height }), cells);
+  });
+  const viewBox = `0 0 ${across * stepX - gap} ${Math.ceil(count / across) * stepY - gap}`;
+  return svg("svg", { class: "ab-frames", viewBox, role: "img", "aria-label": "Where the group's keys lay" }, slices);
+}
+
+function keyMap(map) {
+  const stage = html("div");
+  const choose = (chosen) => {
+    buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === chosen));
+    stage.replaceChildren(frames(map, map.groups[chosen]));
+  };
+  const buttons = map.groups.map((_, index) => {
+    const attributes = { type: "button", class: "ab-button", "aria-label": `Group ${index + 1}` };
+    return html("button", { ...attributes, onclick: () => choose(index) }, String(index + 1));
+  });
+  choose(0);
+  return html(
+    "section",
+    {},
+    row(html("b", {}, "What a group of queries read"), html("div", { class: "ab-choices" }, buttons)),
+    stage,
+    row(quiet(`Head 0, layer ${map.layer}, step ${map.step}`), quiet(swatch("query", "queries"), swatch("window", "keys"))),
+  );
+}
+
+export function addAdaptivePicture(node) {
+  const panel = new Panel(node, "adaptive", { width: 400, height: 48 });
+  panel.show(html("p", { class: "ab-quiet" }, NO_RUN));
+  watchResults(node, (results, isEarlier) => {
+    const runs = results.map(({ data }) => data.adaptive_sparse).filter(Boolean);
+    const readout = html("p", { class: "ab-quiet", role: "status" }, "Layers run across and steps down. Grey is dense.");
+    const maps = () => [layerMap(runs, "density", "window", readout), layerMap(runs, "error", "query", readout)];
+    const map = runs.findLast((run) => run.key_map)?.key_map;
+    panel.show(
+      isEarlier && ageMark(),
+      runs.some((run) => run.calls.length)
+        ? html("section", {}, html("div", { class: "ab-maps" }, maps()), readout)
+        : html("p", { class: "ab-quiet" }, "No call was sparse. The report on Attention Backend says why."),
+      map && keyMap(map),
+    );
+    panel.grow(MAX_HEIGHT);
+  });
+}
