@@ -7,7 +7,8 @@ import torch
 
 
 def is_autocasting(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    has_autocast = device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)  # Dynamo cannot ask
+    return has_autocast and torch.is_autocast_enabled(device_type)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ python benchmarks/adaptive.py 720p stages  some of them
 import argparse
 import math
 import re
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -24,11 +23,13 @@ from attention_backends.backends.adaptive.adaptive_executors import PLAIN, PORTA
 from attention_backends.backends.checks import make_call
 from harness import WAN_480P, WAN_720P, Contender
 from peers import Thw
+from planted_heads import planted_heads
 
-LARGEST_ERROR = 0.5  # these inputs are mostly noise; a wrong kernel is off by 1 or more
+KINDS = 6  # of planted head; the seventh is noise, which suits no sparse method
+LARGEST_ERROR = 0.5  # of a head; a wrong kernel is off by about 1
 STAGES = {
     "Grouping": "summarise_heads|find_bases|sketch_queries|halve_nodes|measure_spread|number_groups",
-    "Worths and levels": "describe_|measure_values|sample_worths|find_levels|quantize_|measure_ranges",
+    "Worths and levels": "describe_|measure_values|sample_worths|find_levels",
     "The draw: marks, and what it misses": "mark_keys",
     "The draw: lists": "list_keys",
     "Attention": "attend_",
@@ -37,8 +38,16 @@ STAGES = {
 }
 
 
+def planted_qkv(grid: Thw, heads: int) -> tuple[Tensor, ...]:
+    """The kinds in turn, stored token by token as models hold them."""
+    kinds = [[x.to(harness.DTYPE) for x in qkv] for qkv in planted_heads(grid, device=harness.DEVICE).values()]
+    return tuple(
+        torch.stack([kinds[head % KINDS][i] for head in range(heads)], 1)[None].transpose(1, 2) for i in range(3)
+    )
+
+
 def adaptive_call(grid: Thw, heads: int, density: float, qkv: tuple[Tensor, ...] = ()) -> AdaptiveCall:
-    q, k, v = qkv or harness.local_qkv(grid, heads)
+    q, k, v = qkv or planted_qkv(grid, heads)
     return AdaptiveCall(make_call(q, k, v), density, grid)
 
 
@@ -51,16 +60,17 @@ def from_nothing(adaptive: AdaptiveCall, executor: AdaptiveExecutor | None = Non
     return adaptive_attention(call.q, call.k, call.v, density=adaptive.density, grid=adaptive.grid)
 
 
-def error_of(name: str, adaptive: AdaptiveCall, output: Tensor) -> float:
+def error_of(name: str, adaptive: AdaptiveCall, output: Tensor, largest: float = LARGEST_ERROR) -> float:
     call, rows = adaptive.dense, harness.checked_rows(adaptive.queries)
-    want = reference.attention(call.q[:, :4, rows], call.k[:, :4], call.v[:, :4])
-    return harness.check(name, output[:, :4, rows], want, LARGEST_ERROR)
+    want = reference.attention(call.q[:, :KINDS, rows], call.k[:, :KINDS], call.v[:, :KINDS])
+    errors = [harness.check(name, output[:, i, rows], want[:, i], largest) for i in range(want.shape[1])]
+    return math.hypot(*errors) / math.sqrt(len(errors))
 
 
 def race(
     grid: Thw, heads: int, rows: dict[str, tuple[float, AdaptiveExecutor | None]], with_flash: bool = False
 ) -> None:
-    q, k, v = qkv = harness.local_qkv(grid, heads)
+    q, k, v = qkv = planted_qkv(grid, heads)
     dense = peers.dense_peers(q, k, v, with_flash)
     contenders: dict[str, Contender] = dict(dense)
     errors = {}
@@ -88,15 +98,9 @@ def wan_720p() -> None:
 
 
 def stages() -> None:
-    """By the profiler, so without the gaps between kernels."""
-    call, calls = partial(from_nothing, adaptive_call(WAN_720P, 40, 0.1)), 5
-    call()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        harness.seconds_of(call, calls)
-    milliseconds: Counter[str] = Counter()
-    for event in profile.key_averages():
-        stage = next(stage for stage, kernels in STAGES.items() if re.search(kernels, event.key))
-        milliseconds[stage] += event.device_time_total / calls / 1000
+    milliseconds = dict.fromkeys(STAGES, 0.0)
+    for kernel, ms in harness.kernel_milliseconds(partial(from_nothing, adaptive_call(WAN_720P, 40, 0.1))).items():
+        milliseconds[next(stage for stage, kernels in STAGES.items() if re.search(kernels, kernel))] += ms
     rows = ([stage, f"{milliseconds[stage]:.2f}"] for stage in STAGES)
     harness.print_table("Where the time goes at 75600 tokens, 40 heads and density 0.10", ("Stage", "ms"), rows)
 

@@ -1,6 +1,7 @@
 """Error against time on real heads at a video's size, on a GPU: the part of `fidelity.py` that `--chart` runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,15 @@ from torch.nn.functional import scaled_dot_product_attention
 import harness
 import peers
 from attention_backends.backends import adaptive_attention, video_attention
+from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
+from attention_backends.backends.adaptive.adaptive_executors import PORTABLE as ADAPTIVE_16BIT
+from attention_backends.backends.adaptive.adaptive_executors import PORTABLE_8BIT as ADAPTIVE_8BIT
+from attention_backends.backends.checks import make_call
+from attention_backends.backends.contract import Call
+from attention_backends.backends.kernels.launch_settings import assume_target
+from attention_backends.backends.sliding_tile import executors
+from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, TokenSequence, tiling_of
+from attention_backends.backends.sliding_tile.tile_call import TileCall
 from peers import Thw
 
 DENSITIES = (0.05, 0.1, 0.15, 0.25)
@@ -55,6 +65,21 @@ def draw_chart(points: Points, dense_ms: float, title: str, picture: Path) -> No
     figure.savefig(picture, dpi=110)
 
 
+def compare_8_bits(call: Call, grid: Thw, error_of: Callable[[Tensor], float]) -> None:
+    """With the RTX cards' kernels, whatever this card would choose."""
+    assume_target("sm_89")
+    adaptive, tiling = AdaptiveCall(call, 0.1, grid), tiling_of(TokenSequence(grid), (4, 8, 8))
+    tiles = TileCall(call, tiling, ((3, 3, 3),) * call.q.shape[1], summarize=True)
+    all_keys = replace(tiles, windows=(DENSE_WINDOW,) * call.q.shape[1])
+    outputs = {
+        "Adaptive sparse at 0.10": [x.attend(adaptive).output for x in (ADAPTIVE_16BIT, ADAPTIVE_8BIT)],
+        "Tiles, window 3,3,3": [x.attend(tiles) for x in (executors.PORTABLE, executors.PORTABLE_8BIT)],
+        "Tiles, all keys": [x.attend(all_keys) for x in (executors.PORTABLE, executors.PORTABLE_8BIT)],
+    }
+    rows = ([name, *(f"{error_of(x.transpose(1, 2)):.3f}" for x in pair)] for name, pair in outputs.items())
+    harness.print_table("What 8 bits add to the error", ("", "16 bits", "8 bits"), rows)
+
+
 def race(captured: Tensor, grid: Thw, picture: Path) -> None:
     """`captured` is (3, heads, tokens, 64)."""
     (q, k, v), (_, heads, tokens, dim) = widened(captured), captured.shape
@@ -81,3 +106,4 @@ def race(captured: Tensor, grid: Thw, picture: Path) -> None:
     columns = "Density", *points, "Adaptive's error over Spark-Attn's"
     harness.print_table(f"{title}. {next(iter(dense))}: {dense_ms:.0f} ms", columns, rows)
     draw_chart(points, dense_ms, title, picture)
+    compare_8_bits(make_call(q, k, v, scale=dim**-0.5 / 2, layout="bshd"), grid, error_of)

@@ -1,6 +1,11 @@
-"""What the speed benchmarks share: inputs, timing, memory and tables. Importing it loads the pack."""
+"""What the speed benchmarks share: inputs, timing, memory and tables. Importing it loads the pack.
 
+`--as-card sm_89` makes any of them take that architecture's kernels and settings on the GPU at hand.
+"""
+
+import argparse
 import math
+import os
 import statistics
 import sys
 import time
@@ -17,6 +22,17 @@ import reference
 
 checkout.load_pack()
 
+from attention_backends.backends.kernels.launch_settings import assume_target  # noqa: E402
+
+# For every benchmark, and so taken out before its own arguments are read.
+_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+_parser.add_argument("--as-card", choices=("sm_80", "sm_86", "sm_89", "sm_120"))
+_options, sys.argv[1:] = _parser.parse_known_args()
+AS_CARD: str | None = _options.as_card
+if AS_CARD:
+    os.environ["DISABLE_MMA_V3"] = "1"  # Triton then gives Hopper the matrix instructions of those cards
+    assume_target(AS_CARD)
+
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -31,6 +47,7 @@ Contender = Callable[[], object]
 
 def describe_machine() -> str:
     hardware = torch.cuda.get_device_name() if ON_GPU else f"CPU with {torch.get_num_threads()} threads"
+    hardware += f" standing in for {AS_CARD}" if AS_CARD else ""
     triton = f", Triton {sys.modules['triton'].__version__}" if "triton" in sys.modules else ""
     return f"{hardware}, torch {torch.__version__}{triton}, {str(DTYPE).removeprefix('torch.')}"
 
@@ -96,6 +113,14 @@ def time_together(contenders: Mapping[str, Contender], burst_seconds: float = BU
                 seconds_of(contender, calls[name] // 2)
             bursts[name].append(seconds_of(contender, calls[name]))
     return {name: 1000 * statistics.median(seconds) for name, seconds in bursts.items()}
+
+
+def kernel_milliseconds(contender: Contender, calls: int = 5) -> dict[str, float]:
+    """For one call, by the profiler, and so without the gaps between kernels."""
+    contender()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds_of(contender, calls)
+    return {event.key: event.device_time_total / calls / 1000 for event in profile.key_averages()}
 
 
 def extra_memory(contender: Contender, q: Tensor) -> float:

@@ -142,7 +142,6 @@ def published() -> Race:
     race.enter("ours, plain PyTorch", sparse, plain_executor().attend)
     race.enter("ours, plain PyTorch without its flash kernel", sparse, without_flash)
     race.enter("ours, portable Triton", sparse, executors.PORTABLE.attend)
-    race.enter("ours, portable Triton, qk_8bit", replace(sparse, qk_8bit=True), executors.PORTABLE_8BIT.attend)
     race.enter(OURS, sparse)
     half = replace(sparse, dense=replace(call, q=call.q.half(), k=call.k.half(), v=call.v.half()))
     race.enter("ours, portable Triton, float16", half, executors.PORTABLE.attend)

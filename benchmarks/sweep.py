@@ -66,6 +66,8 @@ def sweep(kernel: str, dim: int) -> tuple[Launch, float]:
     want = reference.sliding_tiles(q, k, v, GRID, PUBLISHED_TILE, sparse.windows, rows=rows)
     has_descriptors = not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
     choices = SIZES | {"fixed_peak": (False, True), "descriptors": (False, has_descriptors)}
+    if sparse.qk_8bit:
+        choices = SIZES | {"half_sums": (False, not torch.version.hip)}
     start = architecture.launches_for(dim, sparse.qk_8bit)[0]
     return climb(start, partial(attend_portable_with, sparse), want, choices)
 

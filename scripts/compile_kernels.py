@@ -24,14 +24,21 @@ import checkout
 
 checkout.load_pack()
 
+from attention_backends.backends.adaptive import triton_attention  # noqa: E402
+from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall  # noqa: E402
 from attention_backends.backends.contract import Call  # noqa: E402
 from attention_backends.backends.dense import triton_backends  # noqa: E402
-from attention_backends.backends.kernels.launch_settings import ARCHITECTURES, architecture_for  # noqa: E402
+from attention_backends.backends.kernels.launch_settings import (  # noqa: E402
+    ARCHITECTURES,
+    Architecture,
+    architecture_for,
+    assume_target,
+)
 from attention_backends.backends.sliding_tile import block_softmax, triton_executor  # noqa: E402
 from attention_backends.backends.sliding_tile.geometry import Tiling, TokenSequence  # noqa: E402
 from attention_backends.backends.sliding_tile.tile_call import TileCall  # noqa: E402
 
-MATRIX_INSTRUCTION = re.compile(r"v_mfma|v_wmma|mma\.sync|wgmma|tcgen05\.mma")
+MATRIX_INSTRUCTION = re.compile(r"v_mfma\w+|v_wmma\w+|mma\.sync[\w.]+|wgmma\.mma_async|tcgen05\.mma")
 TARGETS = [target for architecture in ARCHITECTURES for target in architecture.targets]
 
 
@@ -41,6 +48,7 @@ def compile_instead_of_launching(target: str) -> list[Any]:
         gpu = GPUTarget("cuda", int(target[3:]), 32)
     else:
         gpu = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+    assume_target(target)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: gpu, get_current_device=lambda: target, get_current_stream=lambda _: 0
@@ -75,19 +83,38 @@ def variants(target: str, dim: int, dtype: torch.dtype) -> Iterator[tuple[str, C
     if architecture.matrix_units:
         keys = block_softmax.Blocks(torch.arange(256), x.new_zeros(2, 128), x.new_zeros(2, 8, 128))
         yield "selection", partial(block_softmax.in_triton, x[0, :, :64], x[0], x[0], keys)
+    adaptive = partial(triton_attention.attend_in_triton, adaptive=AdaptiveCall(call, 0.7))
+    if architecture.name != "sm_75":
+        yield "adaptive", partial(adaptive, triton_attention.PORTABLE_KERNELS)
+    if architecture.int8_launches:
+        yield "adaptive, 8-bit", partial(adaptive, triton_attention.EIGHT_BIT_KERNELS)
     if target == "sm_90" and dim <= 128:
+        yield "adaptive, Hopper", partial(adaptive, triton_attention.HOPPER_KERNELS)
         yield "tiles, Hopper", partial(triton_executor.attend_hopper, sparse)
+
+
+def _dumped(kernel: Any, option: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin], text=True)
 
 
 def spilled_bytes(kernel: Any) -> int:
     """For each thread."""
     if "amdgcn" in kernel.asm:
         return int(re.findall(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[0])
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    return int(re.findall(r"STACK:(\d+)", usage)[0])
+    return int(re.findall(r"STACK:(\d+)", _dumped(kernel, "-res-usage"))[0])
+
+
+def describe(kernel: Any, architecture: Architecture) -> tuple[bool, str]:
+    """Whether it fits and uses the matrix units if it multiplies, and its line."""
+    instructions = sorted(set(MATRIX_INSTRUCTION.findall(kernel.asm.get("amdgcn") or kernel.asm["ptx"])))
+    lacks_instructions = architecture.matrix_units and "tt.dot" in kernel.asm["ttgir"] and not instructions
+    return kernel.metadata.shared <= architecture.shared_bytes and not lacks_instructions, (
+        f"{kernel.name:18} shared {kernel.metadata.shared:6} of {architecture.shared_bytes:6}, "
+        f"spilled {spilled_bytes(kernel):4}  {' '.join(instructions)}"
+    )
 
 
 def main() -> int:
@@ -96,22 +123,17 @@ def main() -> int:
     parser.add_argument("--dims", nargs="+", type=int, default=[64, 128, 256])
     parser.add_argument("--dtypes", nargs="+", choices=["float16", "bfloat16"], default=["float16", "bfloat16"])
     arguments = parser.parse_args()
-    faults = 0
+    faults, seen = 0, set()
     for target in arguments.targets:
         architecture, compiled = architecture_for(target), compile_instead_of_launching(target)
         for dim, dtype in ((dim, dtype) for dim in arguments.dims for dtype in arguments.dtypes):
             for name, run in variants(target, dim, getattr(torch, dtype)):
                 run()
-                kernel = compiled[-1]
-                matrix = bool(MATRIX_INSTRUCTION.search(kernel.asm.get("amdgcn") or kernel.asm["ptx"]))
-                good = kernel.metadata.shared <= architecture.shared_bytes and matrix >= architecture.matrix_units
-                faults += not good
-                print(
-                    f"{'ok   ' if good else 'FAULT'} {target:8}{dim:4} {dtype:9}{name:19}"
-                    f"shared {kernel.metadata.shared:6} of {architecture.shared_bytes:6}, "
-                    f"spilled {spilled_bytes(kernel):4}, {'matrix' if matrix else 'scalar'} instructions",
-                    flush=True,
-                )
+                for kernel in {x.hash: x for x in compiled if x.hash not in seen}.values():
+                    good, line = describe(kernel, architecture)
+                    faults += not good
+                    seen.add(kernel.hash)
+                    print(f"{'ok   ' if good else 'FAULT'} {target:8}{dim:4} {dtype:9}{name:19}{line}", flush=True)
     return 1 if faults else 0
 
 

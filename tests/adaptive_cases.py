@@ -1,18 +1,23 @@
 """Adaptive calls, and a look at the lists that an executor draws for them. Without a GPU, Triton is interpreted."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
+import reference
 from attention_backends.backends.adaptive import adaptive_executors, torch_attention, torch_drawing, triton_attention
 from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
 from attention_backends.backends.contract import Call
 
 ON_GPU = torch.cuda.is_available()
 HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]  # the interpreter gets bfloat16 wrong
-KERNELS = {"PORTABLE": triton_attention.portable_kernel, "HOPPER": triton_attention.hopper_kernel}
+KERNELS = {
+    "PORTABLE": triton_attention.PORTABLE_KERNELS,
+    "PORTABLE_8BIT": triton_attention.EIGHT_BIT_KERNELS,
+    "HOPPER": triton_attention.HOPPER_KERNELS,
+}
 NAMES = ["PLAIN", *KERNELS]
 
 
@@ -22,6 +27,10 @@ def executor(name, dim=64):
     if name == "HOPPER" and not (ON_GPU and torch.cuda.get_device_capability() == (9, 0) and dim in (64, 128)):
         pytest.skip("needs a Hopper GPU, and heads of 64 or 128")
     return getattr(adaptive_executors, name)
+
+
+def tolerance(name, dtype):
+    return 0.03 if name == "PORTABLE_8BIT" else reference.TOLERANCE[dtype]
 
 
 def skip_if_interpreted(name):
@@ -59,7 +68,7 @@ def _in_triton(name, adaptive):
     heads = []
 
     def kernel(clip, items):
-        KERNELS[name](clip, items)
+        KERNELS[name].attend(clip, items)
         given = clip.arguments
         for slot in range((items - given["long_programs"]) // clip.groups):
             head, entries, blocks = (
@@ -74,7 +83,7 @@ def _in_triton(name, adaptive):
             members = given["members"][head].long()
             heads.append(HeadLists(members, bias, given["out"][head][members]))
 
-    return triton_attention.attend_in_triton(kernel, adaptive), heads
+    return triton_attention.attend_in_triton(replace(KERNELS[name], attend=kernel), adaptive), heads
 
 
 def _in_torch(adaptive):

@@ -2,12 +2,23 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import reference
-from adaptive_cases import HALVES, KERNELS, NAMES, ON_GPU, clustered, executor, skip_if_interpreted, with_lists
+from adaptive_cases import (
+    HALVES,
+    KERNELS,
+    NAMES,
+    ON_GPU,
+    clustered,
+    executor,
+    skip_if_interpreted,
+    tolerance,
+    with_lists,
+)
 from attention_backends.backends.adaptive import adaptive_executors, torch_lists, triton_attention, triton_drawing
 from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
 from attention_backends.backends.contract import Call
@@ -18,10 +29,17 @@ TOKENS = 5003 if ON_GPU else 603
 every_executor = pytest.mark.parametrize("name", NAMES)
 
 
+@pytest.fixture(autouse=True)
+def rtx_settings_for_8_bits(request, monkeypatch):
+    """Whatever the card, since only those sum in float16."""
+    if "PORTABLE_8BIT" in request.node.name:
+        monkeypatch.setattr(triton_attention, "architecture_of", lambda device: architecture_for("sm_89"))
+
+
 def check(name, call, density=0.5, exact=(), clean=None, error=0.15, **options):
     """`clean` is the call for the reference, if this one hides NaN."""
     outcome, heads = with_lists(name, call, density, exact=exact, **options)
-    call, tolerance = clean or call, reference.TOLERANCE[call.q.dtype]
+    call, limit = clean or call, tolerance(name, call.q.dtype)
     (batch, head_count, queries, _), keys = call.q.shape, call.k.shape[2]
     exact_keys = sorted({token for tokens in exact for token in tokens})
     exact_queries = exact_keys if queries == keys else []
@@ -34,7 +52,7 @@ def check(name, call, density=0.5, exact=(), clean=None, error=0.15, **options):
         k, v = (x[clip, head // call.heads_per_kv][None, None] for x in (call.k, call.v))
         want = reference.attention(call.q[clip, head][lists.members][None], k, v, lists.bias[None, :, None], call.scale)
         real = lists.members >= 0
-        assert reference.relative_error(lists.sampled[real], want[0][real]) < tolerance
+        assert reference.relative_error(lists.sampled[real], want[0][real]) < limit
         assert sorted({*lists.members[real].tolist(), *exact_queries}) == list(range(queries))
         assert (lists.bias[:, mask[clip] < -9000] == -math.inf).all()
         for members, bias in zip(lists.members.tolist(), lists.bias, strict=True):
@@ -44,7 +62,8 @@ def check(name, call, density=0.5, exact=(), clean=None, error=0.15, **options):
             assert torch.allclose(bias[certain].double().exp(), mask[clip, certain].double().exp(), atol=1e-4)
             pairs[clip] += len(members) * int((bias > -math.inf).sum()) / head_count
     if exact_queries:
-        assert reference.relative_error(outcome.output[:, :, exact_queries], dense[:, :, exact_queries]) < tolerance
+        got, want = outcome.output[:, :, exact_queries], dense[:, :, exact_queries]
+        assert reference.relative_error(got, want) < reference.TOLERANCE[call.q.dtype]
     assert outcome.density.tolist() == pytest.approx([(x + len(exact_queries) * keys) / queries / keys for x in pairs])
     assert outcome.output.dtype == call.q.dtype and reference.relative_error(outcome.output, dense) < error
     return outcome
@@ -60,6 +79,8 @@ def test_ragged_size_with_exact_ranges_and_a_grid(device, name, dtype):
 @every_executor
 @pytest.mark.parametrize("dim", [24, 50, 80, 128, 160, 256] if ON_GPU else [24, 160])
 def test_head_sizes(device, name, dim):
+    if name == "PORTABLE_8BIT" and dim > 128:
+        skip_if_interpreted(name)
     check(name, clustered(device, TOKENS if ON_GPU else 390, dim=dim))
 
 
@@ -93,7 +114,7 @@ def test_a_soft_mask_for_each_clip_and_hidden_keys_that_hold_nan(device, name):
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_group_whose_list_runs_over_reads_every_key(device, name, monkeypatch):
     monkeypatch.setattr(triton_drawing, "list_room", lambda adaptive: 2)
-    assert check(name, clustered(device, TOKENS), 0.7, error=reference.TOLERANCE[HALVES[-1]]).density > 0.999
+    assert check(name, clustered(device, TOKENS), 0.7, error=tolerance(name, HALVES[-1])).density > 0.999
 
 
 @every_executor
@@ -103,12 +124,14 @@ def test_few_visible_keys_are_all_read(device, name, visible):
     call = replace(call, mask=(torch.arange(call.k.shape[2], device=device) % 390 < visible)[None, None, None])
     output = executor(name).attend(AdaptiveCall(call, 0.4)).output
     want = reference.attention(call.q, call.k, call.v, call.mask)
-    assert reference.relative_error(output, want) < reference.TOLERANCE[output.dtype]
+    assert reference.relative_error(output, want) < tolerance(name, output.dtype)
 
 
 @every_executor
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_late_score_far_above_the_own_tokens(device, name, dtype, monkeypatch):
+    if name == "PORTABLE_8BIT":
+        pytest.skip("its peak is never fixed")
     if not ON_GPU:  # the interpreter has no bfloat16, which alone gets a fixed peak
         monkeypatch.setattr(triton_attention, "FIXED_PEAK_DTYPES", HALVES)
         monkeypatch.setattr(triton_attention, "architecture_of", lambda device: architecture_for("sm_90"))
@@ -155,10 +178,12 @@ def test_a_head_depends_on_nothing_beside_it(device, name):
 def test_the_kernels_pass_their_trial_and_fail_it_without_their_bias(device, name, dtype, masked):
     def without_bias(clip, items):
         clip.arguments["lists"] &= 2**21 - 1 - 2**31
-        KERNELS[name](clip, items)
+        KERNELS[name].attend(clip, items)
 
     right = executor(name)
-    wrong = replace(right, attend=lambda adaptive: triton_attention.attend_in_triton(without_bias, adaptive))
+    wrong = replace(
+        right, attend=partial(triton_attention.attend_in_triton, replace(KERNELS[name], attend=without_bias))
+    )
     errors = [
         reference.relative_error(*adaptive_executors._trial(masked, device, dtype, 64, x)) for x in (right, wrong)
     ]
@@ -205,7 +230,8 @@ def test_every_cards_launch_settings(device, monkeypatch, architecture):
         architecture = replace(architecture, list_launches=(SMALLER[-1],) * 3, draw_launches=(SMALLER[-1],) * 3)
     for module in (triton_attention, triton_drawing):
         monkeypatch.setattr(module, "architecture_of", lambda device: architecture)
-    check("PORTABLE", clustered(device, TOKENS, dim=128), exact=(range(9),))
+    for name in ["PORTABLE", *["PORTABLE_8BIT"] * bool(architecture.int8_launches)]:
+        check(name, clustered(device, TOKENS, dim=128), exact=(range(9),))
 
 
 @pytest.mark.gpu

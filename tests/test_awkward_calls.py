@@ -104,10 +104,10 @@ def test_a_view_off_a_16_byte_boundary(device, tokens, which):
 def test_such_a_view_after_the_node_has_decided_for_its_shape(device, which):
     route, qkv = DenseRoute(None, strict=False), list(inputs(device, torch.bfloat16, 256))
     keywords = {"skip_reshape": True, "skip_output_reshape": True}
-    route.attend(HostCall.of(None, tuple(qkv), (2,), keywords))
+    route.attend(HostCall(None, *qkv, (2,), keywords))
     qkv[which] = shifted(qkv[which])
     with LaunchedAddresses() as launched:
-        got, _ = route.attend(HostCall.of(None, tuple(qkv), (2,), keywords))
+        got, _ = route.attend(HostCall(None, *qkv, (2,), keywords))
     assert launched.addresses and all(address % 16 == 0 for address in launched.addresses)
     assert_close(got, reference.attention(*qkv), got.dtype)
 

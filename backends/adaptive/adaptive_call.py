@@ -26,7 +26,7 @@ class AdaptiveCall:
     exact: tuple[range, ...] = ()  # keys that every query reads; in a square call, their queries read every key
     groups: Groups | None = None
     seed: int = 0
-    eight_bit: bool = False  # a permission, which no executor uses
+    eight_bit: bool = False  # a permission: used only where it is faster
 
     @property
     def queries(self) -> int:

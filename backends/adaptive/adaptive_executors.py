@@ -10,13 +10,21 @@ from torch import Tensor
 from ..contract import Call
 from ..dense.functions import backend_for
 from ..kernels.adaptive_constants import MAX_TOKENS
+from ..kernels.launch_settings import architecture_of
 from ..kernels.support import fits_hopper, trial_call
 from ..sparse.executor_choice import Executor, first_working, why_not_triton
 from ..torch_modes import own_dtypes_and_devices
 from .adaptive_call import AdaptiveCall, Outcome
 from .groups import Groups
 from .torch_attention import attend_in_torch, group_in_torch
-from .triton_attention import attend_in_triton, group_in_triton, hopper_kernel, portable_kernel
+from .triton_attention import (
+    EIGHT_BIT_KERNELS,
+    HOPPER_KERNELS,
+    PORTABLE_KERNELS,
+    Kernels,
+    attend_in_triton,
+    group_in_triton,
+)
 
 AdaptiveExecutor = Executor[AdaptiveCall, Outcome]
 
@@ -33,12 +41,15 @@ def _attend(sparse: Callable[[AdaptiveCall], Outcome], adaptive: AdaptiveCall) -
 
 
 PLAIN: AdaptiveExecutor = Executor("plain PyTorch", partial(_attend, attend_in_torch))
-PORTABLE: AdaptiveExecutor = Executor(
-    "portable Triton", partial(_attend, partial(attend_in_triton, portable_kernel)), TRIAL_TOLERANCE
-)
-HOPPER: AdaptiveExecutor = Executor(
-    "Hopper", partial(_attend, partial(attend_in_triton, hopper_kernel)), TRIAL_TOLERANCE
-)
+
+
+def _in_triton(name: str, kernels: Kernels, tolerance: float = TRIAL_TOLERANCE) -> AdaptiveExecutor:
+    return Executor(name, partial(_attend, partial(attend_in_triton, kernels)), tolerance)
+
+
+PORTABLE = _in_triton("portable Triton", PORTABLE_KERNELS)
+PORTABLE_8BIT = _in_triton("portable Triton, 8-bit", EIGHT_BIT_KERNELS, 2 * TRIAL_TOLERANCE)
+HOPPER = _in_triton("Hopper", HOPPER_KERNELS)
 
 
 def _trial(
@@ -48,7 +59,8 @@ def _trial(
     call = trial_call(torch.device("cpu"), torch.float32, 1020, dim)
     q, k, v = (x[:, :, torch.arange(1020) % 8] + 0.02 * x for x in (call.q, call.k, call.v))
     q[..., 0], k[..., 0] = 0, 0
-    q[:, :, 2, 0], k[:, :, 800, 0] = 64, 64  # one late score that overflows a fixed peak
+    if executor is not PORTABLE_8BIT:  # one late score that overflows a fixed peak
+        q[:, :, 2, 0], k[:, :, 800, 0] = 64, 64
     visible = torch.arange(1020)[None, None, None] != (5 if is_masked else -1)
     want = (q @ k.mT * call.scale).masked_fill(~visible, -torch.inf).softmax(3) @ v
     q, k, v = (x.to(device, dtype) for x in (q, k, v))
@@ -86,8 +98,9 @@ def choose(adaptive: AdaptiveCall) -> AdaptiveExecutor:
         return PLAIN
     if reason := why_not_triton(call):
         return PLAIN.with_notes([reason])
-    candidates = [HOPPER, PORTABLE] if fits_hopper(call.q) else [PORTABLE]
-    return first_working(candidates, PLAIN, _TRIALS[call.mask is not None], call.q)
+    has_int8 = adaptive.eight_bit and architecture_of(call.q.device).int8_launches is not None
+    candidates = (HOPPER, fits_hopper(call.q)), (PORTABLE_8BIT, has_int8), (PORTABLE, True)
+    return first_working((x for x, applies in candidates if applies), PLAIN, _TRIALS[call.mask is not None], call.q)
 
 
 def find_groups(adaptive: AdaptiveCall) -> Groups:

@@ -78,7 +78,7 @@ def adaptive_attention(
         exact: A range of tokens, or a list of them. Every query reads them, and they read every key.
         mask: A key mask, hard or soft.
         groups: From `group_queries`. Give the passes of classifier-free guidance the same groups and the same seed.
-        eight_bit: Allows 8-bit arithmetic. No kernel uses it.
+        eight_bit: Allows 8-bit arithmetic, on cards where that is faster.
 
     Raises:
         ValueError: The arguments do not describe such a call.

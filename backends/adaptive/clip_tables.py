@@ -1,5 +1,6 @@
 """One clip of a call as the planning kernels see it: its tensors, its sizes and its index tables."""
 
+from collections.abc import Hashable
 from functools import cache
 from inspect import signature
 from typing import Any
@@ -12,10 +13,14 @@ from ..kernels.launch import COMPILE_OPTIONS, LOG2_E, head_constants, unit_strid
 from .adaptive_call import AdaptiveCall
 from .torch_sampling import seed_offset
 
+_compiled: dict[Hashable, Any] = {}
+
 
 @cache
-def _parameters(kernel: Any) -> tuple[str, ...]:
-    return tuple(signature(kernel.fn).parameters)
+def _parameters(function: Any) -> tuple[list[str], list[int]]:
+    """Their names, and the places of the constants."""
+    names = list(signature(function).parameters)
+    return names, [i for i, name in enumerate(names) if name.isupper()]
 
 
 class Clip:
@@ -29,6 +34,7 @@ class Clip:
 
         call = adaptive.dense
         self.adaptive, self.device, self.heads = adaptive, call.q.device, call.q.shape[1]
+        self.variant = self.device, call.q.dtype
         self.groups, self.query_count = adaptive.group_count, adaptive.ordinary_queries
         self.long_items = 1 + -(-(adaptive.queries - self.query_count) // GROUP)
         self.key_blocks = -(-adaptive.keys // GROUP)
@@ -63,10 +69,22 @@ class Clip:
         """A tensor of (heads, tokens, dim), with its strides."""
         self.arguments.update(zip((name, f"{name}_head", f"{name}_token"), (x, *unit_strides(x)), strict=True))
 
+    def mask_if_any(self) -> Tensor | None:
+        """For the kernels that are compiled without a mask where there is none."""
+        return None if self.adaptive.dense.mask is None else self.arguments["key_bias"]
+
     def launch(
-        self, kernel: Any, grid: tuple[int, ...], warps: int = 4, stages: int = 1, options: Any = None, **given: Any
+        self, kernel: Any, grid: tuple[int, ...], warps: int = 4, stages: int = 1, registers: int = 0, **given: Any
     ) -> None:
-        """`given` holds arguments for this launch alone, so that scratch tensors are freed with their caller."""
-        known = self.arguments | given
-        values = [known[name] for name in _parameters(kernel)]
-        kernel[grid](*values, num_warps=warps, num_stages=stages, **COMPILE_OPTIONS, **options or {})
+        """`given` holds arguments for this launch alone, so that scratch tensors are freed with their caller.
+
+        No size selects a kernel, so Triton need not find it anew each time. That would be most of a small call.
+        """
+        names, constants = _parameters(kernel.fn)
+        values = [given[name] if name in given else self.arguments[name] for name in names]
+        variant = kernel.fn, self.variant, warps, stages, *(values[i] for i in constants), *map(type, given.values())
+        if (compiled := _compiled.get(variant)) is not None:
+            compiled[(*grid, 1, 1)[:3]](*values)
+        else:
+            options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
+            _compiled[variant] = kernel[grid](*values, **options, **COMPILE_OPTIONS)

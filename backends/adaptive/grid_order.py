@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..caches import MIB, cached
 from .adaptive_call import AdaptiveCall
@@ -13,15 +14,15 @@ def order_by_place(adaptive: AdaptiveCall, queries: Tensor) -> Tensor:
     """The ranks of the ordinary `queries`, so that each run of 128 is a box. Without a grid, as they come."""
     if adaptive.grid is None:
         return torch.arange(len(queries), dtype=torch.int32, device=queries.device)
-    places = _places_on_walk(adaptive.grid, adaptive.before, adaptive.queries, queries.device)
-    return places[queries].argsort().int()
+    columns = _columns_on_walk(adaptive.grid, adaptive.before, adaptive.queries, queries.device)
+    return columns.index_select(0, queries).argsort(stable=True).int()
 
 
 @cached(16 * MIB)
-def _places_on_walk(grid: tuple[int, int, int], before: int, tokens: int, device: torch.device) -> Tensor:
-    """A walk to and fro along strips of a few frames and rows. Any stretch of it is compact, on any grid.
+def _columns_on_walk(grid: tuple[int, int, int], before: int, tokens: int, device: torch.device) -> Tensor:
+    """Each token's step on a walk to and fro along strips of a few frames and rows.
 
-    Other tokens come before and after it, in their own order.
+    Any stretch of it is compact, on any grid. Tokens outside the grid come first.
     """
     frames, height, width = grid
     slabs = max(1, round(frames / SLAB_FRAMES))
@@ -30,6 +31,4 @@ def _places_on_walk(grid: tuple[int, int, int], before: int, tokens: int, device
     slab, strip = (t * slabs // frames)[:, None, None], (h * strips // height)[:, None]
     strip = slab * strips + torch.where(slab % 2 == 0, strip, strips - 1 - strip)
     column = strip * width + torch.where(strip % 2 == 0, w, width - 1 - w)
-    places = torch.arange(tokens, dtype=torch.int32, device=device)
-    places[before : before + column.numel()] = before + column.flatten().argsort(stable=True).argsort()
-    return places
+    return pad(column.flatten(), (before, tokens - before - column.numel()), value=-1)

@@ -85,7 +85,7 @@ def _attend_groups(drawer: Drawer, heads: Call, rows: Tensor) -> list[Tensor]:
 
 
 def _attend_heads(adaptive: AdaptiveCall, heads: Call, numbers: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    """Some heads of one clip. Fills `out`, and returns (heads, 2): the pairs that the groups computed, and the error."""
+    """Some heads of one clip. Fills `out`. Returns (heads, 2): the pairs that its groups computed, and its error."""
     (queries, keys), count = map(Tensor.long, adaptive.ranked_tokens()), adaptive.ordinary_queries
     order, padding = order_of(numbers), -count % GROUP
     members = queries[torch.cat([order, order[:, -1:].expand(-1, padding)], 1)].unflatten(1, (-1, GROUP))

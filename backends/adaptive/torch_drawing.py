@@ -37,6 +37,7 @@ def _standardised(x: Tensor, keys: Tensor, bias: Tensor | None) -> tuple[Tensor,
     sample, mean = centred_sample(x, keys, bias)
     length = vector_norm(sample, dim=(1, 2), keepdim=True) / SAMPLES**0.5 + _TINY
     rows = torch.addcmul(-mean / length, x, 1 / length, out=x.new_empty(x.shape, dtype=planning_dtype(x)))
+    rows.clamp_(-16, 16)  # a sample can be far off, and products of these must fit float16
     return rows if bias is None else rows.masked_fill_((bias == -math.inf)[:, None], 0), mean, length
 
 

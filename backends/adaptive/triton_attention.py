@@ -1,26 +1,32 @@
 """Group, draw, attend and correct on a GPU. The portable and the Hopper kernel differ only at launch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..kernels.adaptive_constants import CHECK_ROWS, GROUP
-from ..kernels.block_launch import FIXED_PEAK_DTYPES
-from ..kernels.launch import kernel_ready, on_device, run_first_that_fits
+from ..kernels.block_launch import FIXED_PEAK_DTYPES, ranges_of
+from ..kernels.launch import in_parallel, kernel_ready, on_device, run_first_that_fits
 from ..kernels.launch_settings import Launch, architecture_of
 from ..masks import key_bias
 from .adaptive_call import AdaptiveCall, Outcome
 from .clip_tables import Clip
 from .grid_order import order_by_place
 from .groups import Groups, order_of
-from .triton_drawing import draw_lists, weigh_keys
+from .triton_drawing import draw_lists, hopper_marks, portable_marks, weigh_keys
 from .triton_grouping import group_clip
 
-# Attends for so many items, whose lists are in the clip.
-ListKernel = Callable[[Clip, int], None]
+
+@dataclass(frozen=True)
+class Kernels:
+    """What an executor has of its own."""
+
+    mark: Callable[[Clip, int], None]  # for so many heads
+    attend: Callable[[Clip, int], None]  # for so many items, whose lists are in the clip
+    packed_bytes: int = 0  # that `attend` takes for each channel of a head's keys
 
 
 def portable_with(clip: Clip, items: int, launch: Launch) -> None:
@@ -29,7 +35,7 @@ def portable_with(clip: Clip, items: int, launch: Launch) -> None:
     call, programs = clip.adaptive.dense, items * (GROUP // launch.block_m)
     clip.launch(
         attend_lists, (programs,), launch.warps, launch.stages, BLOCK_M=launch.block_m, BLOCK_N=launch.block_n,
-        key_bias=None if call.mask is None else clip.arguments["key_bias"],
+        key_bias=clip.mask_if_any(),
         FIXED_PEAK=launch.fixed_peak and call.q.dtype in FIXED_PEAK_DTYPES,
     )  # fmt: skip
 
@@ -45,7 +51,42 @@ def hopper_kernel(clip: Clip, items: int) -> None:
     from ..kernels.hopper_lists import attend_lists
 
     fixed_peak = clip.adaptive.dense.q.dtype in FIXED_PEAK_DTYPES
-    clip.launch(attend_lists, (items,), options={"maxnreg": 168}, FIXED_PEAK=fixed_peak)
+    clip.launch(attend_lists, (items,), registers=168, FIXED_PEAK=fixed_peak)
+
+
+def eight_bit_with(clip: Clip, items: int, packed: dict[str, Tensor], launch: Launch) -> None:
+    from ..kernels.eight_bit_lists import attend_int8_lists
+
+    clip.launch(
+        attend_int8_lists, (items * (GROUP // launch.block_m),), launch.warps, launch.stages, **packed,
+        key_bias=clip.mask_if_any(), BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, HALF_SUMS=launch.half_sums,
+    )  # fmt: skip
+
+
+def eight_bit_kernel(clip: Clip, items: int) -> None:
+    """The long items keep 16 bits. They are too few to fill the GPU, so they run beside the groups."""
+    from ..kernels.eight_bit_lists import quantize_heads
+
+    given, rows, call = clip.arguments, clip.key_blocks * GROUP, clip.adaptive.dense
+    long_items = given["long_programs"]
+    if long_items:
+        clip.add(ranges=ranges_of(given["k"], given["v"], given["key_bias"], call.mask is not None))
+    with in_parallel(clip.device, partial(portable_kernel, clip, long_items) if long_items else None):
+        slots = (items - long_items) // clip.groups
+        packed = {
+            "packed_k": clip.new(slots, rows, clip.width, dtype=torch.int8),
+            "packed_v": clip.new(slots, rows, clip.width, dtype=torch.float16),
+            "key_steps": clip.new(slots, rows),
+        }
+        clip.launch(quantize_heads, (rows // 32, slots), STEP=32, **packed)
+        launches = architecture_of(clip.device).list_launches_for(call.q.shape[3], eight_bit=True)
+        variant = ("8-bit lists", clip.device, clip.width, call.mask is None)
+        run_first_that_fits(variant, launches, partial(eight_bit_with, clip, items - long_items, packed))
+
+
+PORTABLE_KERNELS = Kernels(portable_marks, portable_kernel)
+EIGHT_BIT_KERNELS = Kernels(portable_marks, eight_bit_kernel, packed_bytes=3)
+HOPPER_KERNELS = Kernels(hopper_marks, hopper_kernel)
 
 
 def _grouped_clips(adaptive: AdaptiveCall) -> tuple[Groups, Iterator[tuple[Clip, Tensor]]]:
@@ -74,7 +115,7 @@ def group_in_triton(adaptive: AdaptiveCall) -> Groups:
     return groups
 
 
-def _attend_clip(clip: Clip, order: Tensor, kernel: ListKernel, out: Tensor, errors: Tensor) -> Tensor:
+def _attend_clip(clip: Clip, order: Tensor, kernels: Kernels, out: Tensor, errors: Tensor) -> Tensor:
     """Returns the pairs that its groups computed."""
     from ..kernels.correct_output import apply_corrections, fit_corrections
 
@@ -83,10 +124,10 @@ def _attend_clip(clip: Clip, order: Tensor, kernel: ListKernel, out: Tensor, err
     clip.add(
         checks=clip.new(clip.heads, CHECK_ROWS, out.shape[2], dtype=out.dtype), shares=clip.new(clip.heads, 2),
     )  # fmt: skip
-    for heads in draw_lists(clip):
+    for heads in draw_lists(clip, kernels.mark, kernels.packed_bytes * clip.width * clip.adaptive.keys):
         long_programs = 0 if heads.start else clip.heads * clip.long_items  # the first launch takes them all
         clip.add(long_programs=long_programs)
-        kernel(clip, long_programs + len(heads) * clip.groups)
+        kernels.attend(clip, long_programs + len(heads) * clip.groups)
     clip.launch(fit_corrections, (clip.heads,), warps=8, errors=errors)
     clip.launch(apply_corrections, (clip.groups, clip.heads), warps=8)
     pairs = clip.arguments["pairs"].sum()
@@ -94,10 +135,10 @@ def _attend_clip(clip: Clip, order: Tensor, kernel: ListKernel, out: Tensor, err
     return pairs
 
 
-def attend_in_triton(kernel: ListKernel, adaptive: AdaptiveCall) -> Outcome:
+def attend_in_triton(kernels: Kernels, adaptive: AdaptiveCall) -> Outcome:
     out = adaptive.dense.new_output()
     errors = out.new_empty(out.shape[:2], dtype=torch.float32)
     with on_device(out.device):
         groups, clips = _grouped_clips(adaptive)
-        pairs = [_attend_clip(clip, order, kernel, out[i], errors[i]) for i, (clip, order) in enumerate(clips)]
+        pairs = [_attend_clip(clip, order, kernels, out[i], errors[i]) for i, (clip, order) in enumerate(clips)]
     return Outcome(out, groups, adaptive.density_of(torch.stack(pairs) / out.shape[1]), errors)

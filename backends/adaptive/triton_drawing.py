@@ -1,7 +1,7 @@
 """Launches the kernels that draw a clip's keys, a few heads at a time, since their lists are large."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from .triton_grouping import measure_spread
 
 LISTS_SHARE_OF_Q = 0.39  # for marks and lists. With the other tables, the extra memory stays under half a copy of q
 SMALL_LISTS_BYTES = 32 << 20  # less would save nothing that matters, and its launches would not fill the GPU
-PART_BLOCKS = 32  # of keys, for one program of the draw
+PART_BLOCKS = 23  # of keys, for one program of the draw
 DEVIATIONS = 4.0  # of room to spare, so that hardly any list runs over
 
 
@@ -59,27 +59,41 @@ def mark_with(clip: Clip, slots: int, launch: Launch) -> None:
     )  # fmt: skip
 
 
-def draw_lists(clip: Clip) -> Iterator[range]:
-    """Yields each set of heads when its lists are in `clip`. All sets take turns in one buffer."""
+def portable_marks(clip: Clip, slots: int) -> None:
+    call = clip.adaptive.dense
+    launches = architecture_of(clip.device).draw_launches_for(call.q.shape[3])
+    run_first_that_fits(("draw", clip.device, clip.width, call.mask is None), launches, partial(mark_with, clip, slots))
+
+
+def hopper_marks(clip: Clip, slots: int) -> None:
+    from ..kernels.hopper_marks import mark_keys
+
+    clip.launch(mark_keys, (-(-clip.groups // GROUP), clip.arguments["parts"], slots), registers=168)
+
+
+def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], extra_bytes: int = 0) -> Iterator[range]:
+    """Yields each set of heads when its lists are in `clip`. All sets take turns in one buffer.
+
+    `extra_bytes` is what the caller needs for each head of a set.
+    """
     from ..kernels.draw_keys import list_keys
 
     heads, groups, width, call = clip.heads, clip.groups, clip.width, clip.adaptive.dense
     room, parts = list_room(clip.adaptive), -(-clip.key_blocks // PART_BLOCKS)
-    head_bytes = groups * ((clip.key_blocks + 4 * room) * GROUP + 4 * parts * width)
+    head_bytes = groups * ((clip.key_blocks + 4 * room) * GROUP + 2 * parts * width) + extra_bytes
     most = max(1, int(max(call.q.nbytes * LISTS_SHARE_OF_Q, SMALL_LISTS_BYTES) // head_bytes))
     at_once = math.ceil(heads / math.ceil(heads / most))
     clip.add(
         parts=parts, part_blocks=-(-clip.key_blocks // parts), list_room=room,
         marks=clip.new(at_once, groups, clip.key_blocks * GROUP, dtype=torch.uint8),
-        part_values=clip.new(at_once, groups, parts, width), part_weights=clip.new(at_once, groups, parts, 2),
+        part_values=clip.new(at_once, groups, parts, width, dtype=torch.bfloat16), part_weights=clip.new(at_once, groups, parts, 2),
         lists=clip.new(at_once, groups, room * GROUP, dtype=torch.int32),
         list_blocks=clip.new(at_once, groups, dtype=torch.int32), pairs=clip.new(heads, groups),
         missed_values=clip.new(heads, groups, width), missed_weights=clip.new(heads, groups),
     )  # fmt: skip
-    launches = architecture_of(clip.device).draw_launches_for(call.q.shape[3])
     for first in range(0, heads, at_once):
         slots = min(at_once, heads - first)
         clip.add(first_head=first)
-        run_first_that_fits(("draw", clip.device, width, call.mask is None), launches, partial(mark_with, clip, slots))
+        mark(clip, slots)
         clip.launch(list_keys, (groups, slots), warps=1, LANES=32)
         yield range(first, first + slots)

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..kernels.adaptive_constants import SKETCH
 from .clip_tables import Clip
 
-WIDE_LEVELS = 3  # have so few nodes that each takes many warps
+WIDE_LEVELS = 4  # have so few nodes that each takes many warps
 
 
 def measure_spread(clip: Clip, order: Tensor, by_place: Tensor | None = None) -> tuple[Tensor, Tensor]:

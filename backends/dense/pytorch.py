@@ -115,7 +115,9 @@ def _launch_prepared(call: Call) -> Tensor:
     elif kernel == SDPBackend.CUDNN_ATTENTION:
         output = _cudnn(call)
     elif kernel == SDPBackend.EFFICIENT_ATTENTION:
-        output = _sdpa(replace(call, k=within_int32(call.k), v=within_int32(call.v)))
+        # It keeps what its backward pass needs only if q, k or v asks for gradients, and not for the mask's.
+        q = call.q.detach().requires_grad_() if call.needs_gradients and not call.q.requires_grad else call.q
+        output = _sdpa(replace(call, q=q, k=within_int32(call.k), v=within_int32(call.v)))
     else:
         output = _sdpa(call)
     if call.mask is None or call.q.is_cpu or (kernel == SDPBackend.EFFICIENT_ATTENTION and not torch.version.hip):

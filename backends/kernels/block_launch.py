@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from .launch_settings import Launch
 
 PACKED_SHARE_OF_Q = 0.42  # with the tables, this keeps the extra memory under half a copy of q
 SMALL_PACK_BYTES = 64 << 20  # a smaller pack saves nothing that matters, and its launch would not fill the GPU
-MEAN_SAMPLES = 512
 FIXED_PEAK_DTYPES = (torch.bfloat16,)  # float16 weights would overflow so often that nothing was gained
 
 
@@ -28,13 +27,13 @@ class Packed:
     k: Tensor
     v: Tensor
     bias: Tensor  # of each row, in powers of two; minus infinity for padding
-    block_scales: Tensor | None = None  # set when `k` is int8
+    key_steps: Tensor | None  # set when `k` is int8
 
 
 # Plans a call for the blocks of the kernel that will run it.
 Planner = Callable[[BlockShape], BlockPlan]
-# Starts a kernel, given its program count, the packed keys, and the arguments that both kernels share.
-Starter = Callable[[int, Packed, dict[str, Any]], None]
+# Starts a kernel, given its program count, the packed keys, their ranges if in 8 bits, and what both kernels take.
+Starter = Callable[[int, Packed, Tensor | None, dict[str, Any]], None]
 
 
 def _heads_of_packs(tables: Sequence[BlockTable], bytes_per_head: int, q_bytes: int) -> list[Sequence[int]]:
@@ -67,50 +66,59 @@ def _rows_of_one_table(heads: int, packs: int, items: int, device: torch.device)
     return torch.stack([numbers, zeros, zeros + items, zeros], 1)
 
 
-def _allocate(call: Call, slots: int, packing: PackedRows, width: int) -> Packed:
-    buffers = call.k.new_empty(2, slots, packing.rows, width)
-    buffers[:, :, call.k.shape[2] :] = 0  # padding gets no weight, but zero times a stray NaN would still be NaN
-    k, v = buffers.flatten(1, 2)
-    return Packed(k, v, call.k.new_full((packing.rows,), -math.inf, dtype=torch.float32))
+def _allocate(call: Call, slots: int, packing: PackedRows, width: int, eight_bit: bool) -> Packed:
+    dtypes = (torch.int8, torch.float16) if eight_bit else (call.k.dtype,) * 2
+    k, v = (call.k.new_empty(slots, packing.rows, width, dtype=dtype) for dtype in dtypes)
+    for x in (k, v):
+        x[:, call.k.shape[2] :] = 0  # padding gets no weight, but zero times a stray NaN would still be NaN
+    bias = call.k.new_full((packing.rows,), -math.inf, dtype=torch.float32)
+    return Packed(k.flatten(0, 1), v.flatten(0, 1), bias, bias.new_zeros(slots * packing.rows) if eight_bit else None)
 
 
-def _quantized(packed: Packed, slots: int, block_keys: int) -> Packed:
-    from .pack import quantize_keys, sample_key_means
+def ranges_of(k: Tensor, v: Tensor, bias: Tensor, is_masked: bool) -> Tensor:
+    """What 8 bits need to know of one clip's keys and values, which are (heads, tokens, dim)."""
+    from .eight_bit import measure_ranges
 
-    rows, width = len(packed.bias), packed.k.shape[1]
-    means = packed.bias.new_empty(slots, width)
-    int8_k = packed.k.new_empty(slots * rows, width, dtype=torch.int8)
-    scales = packed.bias.new_empty(slots * rows // block_keys)
-    spacing = math.ceil(rows / MEAN_SAMPLES)
-    sample_key_means[(slots, width // 16)](
-        packed.k, packed.bias, means, rows, spacing, width, MEAN_SAMPLES, **COMPILE_OPTIONS
+    (heads, keys, _), constants = k.shape, head_constants(k.shape[2])
+    ranges = bias.new_zeros(heads, 2 * constants["WIDTH"])
+    measure_ranges[(heads * -(-keys // 128),)](
+        k,
+        v,
+        bias,
+        ranges,
+        *unit_strides(k),
+        *unit_strides(v),
+        heads,
+        keys,
+        keys * is_masked,
+        **constants,
+        **COMPILE_OPTIONS,
     )
-    quantize_keys[(rows // block_keys, slots)](
-        packed.k, packed.bias, means, int8_k, scales, width, block_keys, **COMPILE_OPTIONS
-    )
-    return replace(packed, k=int8_k, block_scales=scales)
+    return ranges
 
 
-def _attend(call: Call, planner: Planner, shape: BlockShape, start: Starter) -> Tensor:
+def _attend(call: Call, planner: Planner, shape: BlockShape, start: Starter, eight_bit: bool = False) -> Tensor:
     from .pack import pack_keys
 
     call, plan = kernel_ready(call), planner(shape)
     q, k, v, out = call.q, call.k, call.v, call.new_output()
     constants = head_constants(q.shape[3])
     tables, packing, group_bounds = plan.tables, plan.packing, plan.group_bounds
-    bytes_per_head = packing.rows * constants["WIDTH"] * (5 if shape.aligned else 4)
+    bytes_per_head = packing.rows * constants["WIDTH"] * (3 if eight_bit else 4)
     packs = _heads_of_packs(tables, bytes_per_head, q.numel() * q.element_size())
     joined, rows = _joined_tables(tables, packs)
     head_rows = rows.split([len(pack) for pack in packs])
-    packed = _allocate(call, len(packs[0]), packing, constants["WIDTH"])
+    packed = _allocate(call, len(packs[0]), packing, constants["WIDTH"], eight_bit)
     (_, q_head, q_token), (_, out_head, out_token) = unit_strides(q), unit_strides(out)
     long_items = tables[0].long_items
     biases = plan.keys.bias if call.mask is None else plan.keys.bias * LOG2_E
 
     for entry, (bias, key_order, limits) in enumerate(zip(biases, plan.keys.order, plan.keys.limits, strict=True)):
+        ranges = ranges_of(k[entry], v[entry], bias, call.mask is not None) if eight_bit else None
         for pack, heads in zip(packs, head_rows, strict=True):
             pack_keys[(len(group_bounds) - 1, len(pack))](
-                k[entry], v[entry], bias, packed.k, packed.v, packed.bias, heads, key_order, group_bounds,
+                k[entry], v[entry], bias, packed.k, packed.v, packed.bias, packed.key_steps, ranges,
+                heads, key_order, group_bounds,
                 *unit_strides(k)[1:], *unit_strides(v)[1:], call.heads_per_kv,
                 packing.rows, packing.summary_row, packing.summaries, **constants, STEP=32, **COMPILE_OPTIONS,
             )  # fmt: skip
@@ -122,7 +130,7 @@ def _attend(call: Call, planner: Planner, shape: BlockShape, start: Starter) -> 
                 "rows": packing.rows, "slots": len(pack), "long_items": long_items, "other_items": items - long_items,
                 "scale": call.scale * LOG2_E, **COMPILE_OPTIONS,
             }  # fmt: skip
-            start(items * len(pack), _quantized(packed, len(pack), shape.keys) if shape.aligned else packed, shared)
+            start(items * len(pack), packed, ranges, shared)
     return out
 
 
@@ -131,21 +139,22 @@ def attend_portable(call: Call, planner: Planner, launch: Launch, qk_8bit: bool 
 
     constants = head_constants(call.q.shape[3])
 
-    def start(programs: int, packed: Packed, shared: dict[str, Any]) -> None:
+    def start(programs: int, packed: Packed, ranges: Tensor | None, shared: dict[str, Any]) -> None:
         k, v = packed.k, packed.v
         if launch.descriptors:
             from triton.tools.tensor_descriptor import TensorDescriptor
 
             k, v = (TensorDescriptor.from_tensor(x, [launch.block_n, constants["WIDTH"]]) for x in (k, v))
         attend_blocks[(programs,)](
-            packed_k=k, packed_v=v, block_scales=packed.block_scales, **shared, **constants,
+            packed_k=k, packed_v=v, key_steps=packed.key_steps, ranges=ranges, heads_per_kv=call.heads_per_kv,
+            **shared, **constants, HALF_SUMS=launch.half_sums,
             BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, DESCRIPTORS=launch.descriptors,
             FIXED_PEAK=launch.fixed_peak and call.q.dtype in FIXED_PEAK_DTYPES,
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip
 
     with on_device(call.q.device):
-        return _attend(call, planner, BlockShape(launch.block_m, launch.block_n, aligned=qk_8bit), start)
+        return _attend(call, planner, BlockShape(launch.block_m, launch.block_n), start, qk_8bit)
 
 
 def attend_hopper(call: Call, planner: Planner) -> Tensor:
@@ -157,7 +166,7 @@ def attend_hopper(call: Call, planner: Planner) -> Tensor:
     dim = call.q.shape[3]
     swizzle = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
-    def start(programs: int, packed: Packed, shared: dict[str, Any]) -> None:
+    def start(programs: int, packed: Packed, ranges: Tensor | None, shared: dict[str, Any]) -> None:
         k, v = (TensorDescriptor.from_tensor(x, [BLOCK.value, dim], swizzle) for x in (packed.k, packed.v))
         attend_blocks[(programs,)](
             packed_k=k, packed_v=v, **shared, DIM=dim, FIXED_PEAK=packed.k.dtype in FIXED_PEAK_DTYPES,

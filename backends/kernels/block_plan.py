@@ -24,7 +24,6 @@ def _round_up(size: int, step: int) -> int:
 class BlockShape:
     queries: int
     keys: int
-    aligned: bool = False  # key blocks start at multiples of their size, because 8-bit keys have one scale for each
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,21 @@ ROUNDER = tl.constexpr(2.0**23)
 ROUNDER_BITS = tl.constexpr(0x4B000000)
 
 
+@triton.jit
+def weigh_scores(scores: tl.tensor, level: tl.tensor, prior: tl.tensor, lot: tl.tensor) -> tl.tuple:
+    """For each group and key: the mark, the weight that the sample misses, and the whole weight, against the level.
+
+    Clamps between 0 and 1 come free with a sum, where comparing and selecting run at half rate.
+    """
+    excess = scores - level[:, None] + prior[None, :]
+    surprise = tl.clamp(excess * (-1 / SURPRISE_STEP / NEVER), 0.0, 1.0) * NEVER + ROUNDER
+    luck = (lot & NEVER | ROUNDER_BITS).to(tl.float32, bitcast=True)
+    drawn = tl.clamp(luck[None, :] - surprise, 0.0, 1.0)
+    odds, inverse_length = tl.exp2(excess), lot.to(tl.float32, bitcast=True)[None, :]
+    mark = (drawn * DRAWN + surprise).to(tl.int32, bitcast=True).to(tl.uint8)
+    return mark, (tl.clamp(odds, 0.0, 1.0) - drawn) * inverse_length, odds * inverse_length
+
+
 @for_any_size
 def mark_keys(
     k: tl.tensor, v: tl.tensor, centres: tl.tensor, priors: tl.tensor, lots: tl.tensor, levels: tl.tensor,
@@ -51,18 +66,9 @@ def mark_keys(
             token = tl.where(prior > float("-inf"), key, -1)
         else:
             token &= -1 - NO_KEY  # tells the compiler that no load needs a predicate
-        excess = tl.dot(centre, load_rows(k_rows, token, cols, DIM).T) - level[:, None] + prior[None, :]
-        # Clamps between 0 and 1 come free with a sum, where comparing and selecting run at half rate.
-        surprise = tl.clamp(excess * (-1 / SURPRISE_STEP / NEVER), 0.0, 1.0) * NEVER + ROUNDER
-        luck = (lot & NEVER | ROUNDER_BITS).to(tl.float32, bitcast=True)
-        drawn = tl.clamp(luck[None, :] - surprise, 0.0, 1.0)
-        tl.store(
-            marks + key[None, :], (drawn * DRAWN + surprise).to(tl.int32, bitcast=True).to(tl.uint8), real[:, None]
-        )
-
-        odds, inverse_length = tl.exp2(excess), lot.to(tl.float32, bitcast=True)[None, :]
-        missed = (tl.clamp(odds, 0.0, 1.0) - drawn) * inverse_length
-        weight += tl.sum(odds * inverse_length, 1)
+        mark, missed, weights = weigh_scores(tl.dot(centre, load_rows(k_rows, token, cols, DIM).T), level, prior, lot)
+        tl.store(marks + key[None, :], mark, real[:, None])
+        weight += tl.sum(weights, 1)
         missed_weight += tl.sum(missed, 1)
         missed_value = tl.dot(missed.to(centre.dtype), load_rows(v_rows, token, cols, DIM), missed_value)
 
@@ -158,7 +164,8 @@ def list_keys(
     for first in range(0, parts, 8):
         part = first + tl.arange(0, 8)
         at = (row * parts + part).to(tl.int64)
-        value += tl.sum(tl.load(part_values + at[:, None] * WIDTH + cols[None, :], (part < parts)[:, None], 0.0), 0)
+        values = tl.load(part_values + at[:, None] * WIDTH + cols[None, :], (part < parts)[:, None], 0.0)
+        value += tl.sum(values.to(tl.float32), 0)
         missed_weight += tl.sum(tl.load(part_weights + 2 * at, part < parts, 0.0), 0)
         weight += tl.sum(tl.load(part_weights + 2 * at + 1, part < parts, 0.0), 0)
     inverse = tl.where(fits, 1.0 / tl.maximum(weight, 1.0), 0.0)

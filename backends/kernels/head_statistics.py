@@ -61,7 +61,7 @@ def load_standardised(
 
 @triton.jit
 def load_centred(rows: tl.tuple, tokens: tl.tensor, cols: tl.tensor, mean: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """For passes over all tokens. In their own dtype that is half an instruction a number, and exact where it matters."""
+    """For passes over all tokens. In their own dtype that takes half an instruction for each number."""
     x = load_rows(rows, tokens, cols, DIM)
     return x - mean.to(x.dtype)[None, :]
 

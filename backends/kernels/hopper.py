@@ -171,10 +171,10 @@ def overflowed_rows(sizes: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def make_barriers(ARRIVALS: gl.constexpr) -> gl.tensor:
+def make_barriers(ARRIVALS: gl.constexpr, COUNT: gl.constexpr = STAGES) -> gl.tensor:
     """Make none that goes unused: the compiler would lend its memory to the warps' arguments, and the two race."""
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(STAGES):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
     return barriers
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from . import adaptive_constants
+from .softmax import LOG2_E
 
 KEY_BITS = tl.constexpr(adaptive_constants.KEY_BITS)
 KEY_MASK = tl.constexpr(adaptive_constants.MAX_TOKENS - 1)
@@ -21,6 +22,25 @@ LIST_BLOCK = tl.constexpr(adaptive_constants.GROUP)
 
 
 @triton.jit
+def entry_bias(entry: tl.tensor, key_bias: tl.tensor) -> tl.tensor:
+    """In powers of two. `key_bias` is None for a call without a mask."""
+    bias = tl.where(entry < 0, float("-inf"), (entry >> KEY_BITS).to(tl.float32) * SURPRISE_STEP)
+    if key_bias is not None:
+        bias += tl.load(key_bias + (entry & KEY_MASK)) * LOG2_E
+    return bias
+
+
+@triton.jit
+def read_group_item(row: tl.tensor, entries: tl.tensor, blocks: tl.tensor, group_items: tl.tuple) -> tl.tuple:
+    """Its head, its queries' rows, its entries and their blocks. Those given, of every key, serve if it ran over."""
+    first_head, groups, members, lists, list_blocks, list_room = group_items
+    listed = tl.load(list_blocks + row)
+    if listed > 0:
+        entries, blocks = lists + row * list_room.cast(tl.int64) * LIST_BLOCK, listed
+    return first_head + row // groups, members + (first_head * groups + row) * LIST_BLOCK, entries, blocks
+
+
+@triton.jit
 def read_list_item(program: tl.tensor, long_items: tl.tuple, group_items: tl.tuple) -> tl.tuple:
     """An item's head, whether it is the check, its queries' and results' rows, its entries, and their blocks.
 
@@ -28,16 +48,11 @@ def read_list_item(program: tl.tensor, long_items: tl.tuple, group_items: tl.tup
     head's keys in the L2 cache.
     """
     long_programs, per_head, long_rows, entries, blocks = long_items
-    first_head, groups, members, lists, list_blocks, list_room = group_items
     if program < long_programs:
         head, index = program // per_head, program % per_head
         # The check's queries come first in this table, and then the rows of its buffer.
         sources, targets = long_rows + (index + (index > 0)) * LIST_BLOCK, long_rows + (index + 1) * LIST_BLOCK
     else:
-        row = program - long_programs
-        head, index = first_head + row // groups, per_head
-        sources = members + (first_head * groups + row) * LIST_BLOCK
-        targets, listed = sources, tl.load(list_blocks + row)
-        if listed > 0:  # otherwise its list ran over
-            entries, blocks = lists + row * list_room.cast(tl.int64) * LIST_BLOCK, listed
+        head, sources, entries, blocks = read_group_item(program - long_programs, entries, blocks, group_items)
+        index, targets = per_head, sources
     return head, index == 0, sources, targets, entries, blocks

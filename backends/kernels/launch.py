@@ -1,8 +1,8 @@
 """What every launch needs: tensors in a form that compiles once, and settings that fit the card."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -70,6 +70,22 @@ def kernel_ready(call: Call) -> Call:
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
     """Triton launches on the current device, whichever one the tensors are on."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def in_parallel(device: torch.device, launch: Callable[[], None] | None) -> Iterator[None]:
+    """Starts `launch` on a stream of its own. Whatever comes after the block waits for both."""
+    if launch is None or device.type != "cuda":
+        yield launch() if launch else None
+        return
+    main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        launch()
+    try:
+        yield
+    finally:
+        main.wait_stream(side)
 
 
 def run_first_that_fits(variant: Hashable, launches: Sequence[Launch], run: Callable[[Launch], Result]) -> Result:

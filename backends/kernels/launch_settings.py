@@ -1,7 +1,8 @@
 """Fixed launch settings for each GPU architecture. Nothing is autotuned during a user's run.
 
-`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed; the others follow from the
-compiler's output: they fit their target's shared memory, and spill few registers.
+`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed on its own card. The RTX rows were
+timed at heads of 128 with an H100 standing in. The others follow from the compiler's output: they fit their target's
+shared memory, and spill few registers.
 """
 
 from dataclasses import dataclass, replace
@@ -21,6 +22,10 @@ class Launch:
     stages: int
     descriptors: bool = False  # read packed keys through the tensor memory accelerator
     fixed_peak: bool = False  # see `softmax`. It spills on RDNA 3, and Triton 3.6 cannot compile it for sm_100
+    half_sums: bool = False  # 8-bit kernels sum in float16, which RTX cards do at twice the rate of float32
+
+
+Row = tuple[Launch, Launch, Launch]  # for heads of up to 64, 128 and 256
 
 
 @dataclass(frozen=True)
@@ -28,21 +33,23 @@ class Architecture:
     name: str
     targets: tuple[str, ...]
     shared_bytes: int
-    launches: tuple[Launch, Launch, Launch]  # for heads of up to 64, 128 and 256
-    int8_launches: tuple[Launch, Launch, Launch] | None = None  # None: 8-bit scores are no faster here
+    launches: Row  # for blocks of packed keys
+    int8_launches: Row | None = None  # None: 8-bit scores are no faster here
     matrix_units: bool = True  # whether Triton emits matrix instructions
-    dense_launches: tuple[Launch, Launch, Launch] | None = None  # None: as `launches`
-    list_launches: tuple[Launch, Launch, Launch] | None = None  # for lists of single keys; None: as `launches`
-    draw_launches: tuple[Launch, Launch, Launch] | None = None  # None: the smaller settings
-
-    def list_launches_for(self, dim: int) -> tuple[Launch, ...]:
-        return _with_smaller(self.list_launches or self.launches, dim)
-
-    def draw_launches_for(self, dim: int) -> tuple[Launch, ...]:
-        return _with_smaller(self.draw_launches, dim) if self.draw_launches else SMALLER
+    dense_launches: Row | None = None  # None: as `launches`
+    list_launches: Row | None = None  # for lists of single keys; None: as `launches`
+    int8_list_launches: Row | None = None  # None: as `int8_launches`
+    draw_launches: Row = (Launch(64, 32, 4, 1),) * 3
 
     def launches_for(self, dim: int, qk_8bit: bool = False) -> tuple[Launch, ...]:
-        return _with_smaller((qk_8bit and self.int8_launches) or self.launches, dim)
+        return _with_smaller((self.int8_launches or _AMPERE) if qk_8bit else self.launches, dim)
+
+    def list_launches_for(self, dim: int, eight_bit: bool = False) -> tuple[Launch, ...]:
+        row = self.int8_list_launches if eight_bit else self.list_launches
+        return _with_smaller(row, dim) if row else self.launches_for(dim, eight_bit)
+
+    def draw_launches_for(self, dim: int) -> tuple[Launch, ...]:
+        return _with_smaller(self.draw_launches, dim)
 
     def dense_launches_for(self, dim: int, query_mask: bool = False) -> tuple[Launch, ...]:
         first, *smaller = _with_smaller(self.dense_launches or self.launches, dim)
@@ -51,10 +58,16 @@ class Architecture:
         return (first, *smaller)
 
 
-def _with_smaller(row: tuple[Launch, Launch, Launch], dim: int) -> tuple[Launch, ...]:
+def _with_smaller(row: Row, dim: int) -> tuple[Launch, ...]:
     """The setting for this head size, then smaller ones for a card or a Triton on which it does not fit."""
     first = row[(dim > 64) + (dim > 128)]
-    return (first, *(x for x in SMALLER if x != first and x.block_m <= first.block_m))
+    smaller = (replace(x, half_sums=first.half_sums) for x in SMALLER if x.block_m <= first.block_m)
+    return (first, *(x for x in smaller if x != first))
+
+
+def _half_sums(*row: Launch) -> Row:
+    small, middle, large = (replace(launch, half_sums=True) for launch in row)
+    return small, middle, large
 
 
 SMALLER = (Launch(64, 32, 4, 1), Launch(16, 32, 2, 1))
@@ -73,33 +86,36 @@ _CDNA = (Launch(128, 64, 4, 1), Launch(128, 64, 4, 1), Launch(64, 32, 4, 1))
 _RDNA = (Launch(128, 32, 8, 1), Launch(128, 32, 8, 1), Launch(64, 32, 8, 1))
 _SCALAR = (Launch(64, 32, 8, 1), Launch(32, 32, 8, 1), Launch(16, 32, 8, 1))
 
+_RTX = Architecture(
+    "sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER,
+    int8_launches=_half_sums(Launch(128, 64, 4, 3), Launch(128, 64, 4, 2), Launch(64, 32, 4, 2)),
+    int8_list_launches=_half_sums(Launch(128, 64, 4, 3), Launch(128, 64, 4, 3), Launch(64, 32, 4, 2)),
+    dense_launches=_AMPERE_DENSE,
+    draw_launches=(Launch(128, 64, 8, 3), Launch(128, 32, 8, 3), Launch(64, 32, 8, 2)),
+)  # fmt: skip
+
 ARCHITECTURES = (
     Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
     Architecture("sm_80", ("sm_80",), 163 * KIB, _AMPERE, _AMPERE, dense_launches=_AMPERE_DENSE),
-    Architecture("sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER, _CONSUMER, dense_launches=_AMPERE_DENSE),
+    _RTX,
     Architecture(
-        "sm_90",
-        ("sm_90",),
-        227 * KIB,
-        _HOPPER,
-        _HOPPER,
-        dense_launches=_HOPPER_DENSE,
-        list_launches=_HOPPER_LISTS,
-        draw_launches=_HOPPER_DRAW,
+        "sm_90", ("sm_90",), 227 * KIB, _HOPPER,
+        dense_launches=_HOPPER_DENSE, list_launches=_HOPPER_LISTS, draw_launches=_HOPPER_DRAW,
     ),
     Architecture("sm_100", ("sm_100",), 227 * KIB, _BLACKWELL),
-    Architecture("sm_120", ("sm_120",), 99 * KIB, _CONSUMER, _CONSUMER, dense_launches=_AMPERE_DENSE),
+    replace(_RTX, name="sm_120", targets=("sm_120",)),
     Architecture("CDNA 2", ("gfx90a",), 64 * KIB, _CDNA),
     Architecture("CDNA 3", ("gfx942", "gfx950"), 64 * KIB, _CDNA, _CDNA),
     Architecture("RDNA 2", ("gfx1030",), 64 * KIB, _SCALAR, matrix_units=False),
     Architecture("RDNA 3", ("gfx1100", "gfx1151"), 64 * KIB, _RDNA),
     Architecture("RDNA 4", ("gfx1201",), 64 * KIB, _RDNA, _RDNA),
-)
+)  # fmt: skip
 BY_NAME = {architecture.name: architecture for architecture in ARCHITECTURES}
 
 # A card that is not listed takes the row of its family: the first prefix that matches.
 _FAMILIES = (
-    ("sm_7", "sm_75"), ("sm_8", "sm_86"), ("sm_10", "sm_100"), ("sm_", "sm_120"),
+    ("sm_5", "sm_75"), ("sm_6", "sm_75"), ("sm_7", "sm_75"),
+    ("sm_8", "sm_86"), ("sm_10", "sm_100"), ("sm_", "sm_120"),
     ("gfx94", "CDNA 3"), ("gfx95", "CDNA 3"), ("gfx908", "CDNA 2"), ("gfx11", "RDNA 3"), ("gfx12", "RDNA 4"),
     ("", "RDNA 2"),
 )  # fmt: skip
@@ -112,9 +128,20 @@ def architecture_for(target: str) -> Architecture:
     return next(BY_NAME[name] for prefix, name in _FAMILIES if target.startswith(prefix))
 
 
+_assumed_targets: list[str] = []
+
+
+def assume_target(target: str) -> None:
+    """From now on every device takes this target's path. For benchmarks and compiling, before their first call."""
+    _assumed_targets.append(target)
+    target_of.cache_clear()
+
+
 @cache
 def target_of(device: torch.device) -> str:
     """Such as `sm_89` or `gfx1100`. Triton's interpreter stands in for a consumer NVIDIA card."""
+    if _assumed_targets:
+        return _assumed_targets[-1]
     if device.type != "cuda":
         return "sm_89"
     properties = torch.cuda.get_device_properties(device)

@@ -1,9 +1,18 @@
-"""Kernels that bring keys and values into the order, and the precision, in which attention reads them."""
+"""Brings keys and values into the order, and the precision, in which attention reads them."""
 
 import triton
 import triton.language as tl
 
 from .block_table import HEAD_ROW
+from .eight_bit import prepared, quantized
+
+
+@triton.jit
+def store_keys(packed_k: tl.tensor, key_steps: tl.tensor, row: tl.tensor, keys: tl.tensor, real: tl.tensor) -> None:
+    if key_steps is not None:
+        keys, steps = quantized(keys)
+        tl.store(key_steps + row, steps, real)
+    tl.store(packed_k + row[:, None] * keys.shape[1] + tl.arange(0, keys.shape[1])[None, :], keys, real[:, None])
 
 
 @triton.jit(
@@ -14,13 +23,16 @@ from .block_table import HEAD_ROW
 )  # fmt: skip
 def pack_keys(
     k: tl.tensor, v: tl.tensor, key_bias: tl.tensor,
-    packed_k: tl.tensor, packed_v: tl.tensor, packed_bias: tl.tensor,
+    packed_k: tl.tensor, packed_v: tl.tensor, packed_bias: tl.tensor, key_steps: tl.tensor, ranges: tl.tensor,
     heads: tl.tensor, order: tl.tensor, group_bounds: tl.tensor,
     k_head: tl.tensor, k_token: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
     heads_per_kv: tl.tensor, rows: tl.tensor, summary_row: tl.tensor, summaries: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Gather one group of one head into packed rows. The first `summaries` groups also leave their mean."""
+    """Gather one group of one head into packed rows. The first `summaries` groups also leave their mean.
+
+    With `key_steps` and `ranges`, the rows take the form that `eight_bit` describes.
+    """
     group, slot = tl.program_id(0), tl.program_id(1)
     head = (tl.load(heads + slot * HEAD_ROW) // heads_per_kv).to(tl.int64)
     head_row = slot.to(tl.int64) * rows
@@ -38,9 +50,10 @@ def pack_keys(
         wanted = (bias > float("-inf"))[:, None] & (cols < DIM)[None, :]
         keys = tl.load(k + ((head * k_head + token * k_token) * STRIDE_UNIT)[:, None] + cols[None, :], wanted, 0.0)
         values = tl.load(v + ((head * v_head + token * v_token) * STRIDE_UNIT)[:, None] + cols[None, :], wanted, 0.0)
-        packed_at = (head_row + row)[:, None] * WIDTH + cols[None, :]
-        tl.store(packed_k + packed_at, keys, real[:, None])
-        tl.store(packed_v + packed_at, values, real[:, None])
+        if key_steps is not None:
+            keys, values = prepared(keys, values, bias > float("-inf"), ranges + head * 2 * WIDTH)
+        store_keys(packed_k, key_steps, head_row + row, keys, real)
+        tl.store(packed_v + (head_row + row)[:, None] * WIDTH + cols[None, :], values, real[:, None])
         if slot == 0:
             tl.store(packed_bias + row, bias, real)
         weight = tl.exp2(bias)
@@ -51,44 +64,7 @@ def pack_keys(
         count = tl.sum(weight_sum, 0)
         empty = count < 1e-30
         count = tl.where(empty, 1.0, count)
-        summary_at = (head_row + summary_row + group) * WIDTH + cols
-        tl.store(packed_k + summary_at, tl.sum(k_sum, 0) / count)
-        tl.store(packed_v + summary_at, tl.sum(v_sum, 0) / count)
+        summary_at = head_row + summary_row + group + tl.arange(0, 1)
+        store_keys(packed_k, key_steps, summary_at, (tl.sum(k_sum, 0) / count)[None, :], summary_at >= 0)
+        tl.store(packed_v + (head_row + summary_row + group) * WIDTH + cols, tl.sum(v_sum, 0) / count)
         tl.store(packed_bias + summary_row + group, tl.where(empty, float("-inf"), tl.log2(count)), slot == 0)
-
-
-@triton.jit
-def to_int8(x: tl.tensor) -> tl.tensor:
-    """Round to nearest; a plain cast truncates, which doubles the error."""
-    return (x + tl.where(x < 0, -0.5, 0.5)).to(tl.int8)
-
-
-@triton.jit(do_not_specialize=["rows", "spacing"])
-def sample_key_means(
-    packed_k: tl.tensor, packed_bias: tl.tensor, means: tl.tensor, rows: tl.tensor, spacing: tl.tensor,
-    WIDTH: tl.constexpr, SAMPLES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Softmax ignores any vector that is taken from all keys, so a sample's mean serves as well as the exact one."""
-    slot = tl.program_id(0).to(tl.int64)
-    cols = tl.program_id(1) * 16 + tl.arange(0, 16)
-    row = tl.arange(0, SAMPLES) * spacing
-    live = tl.load(packed_bias + row, row < rows, float("-inf")) > float("-inf")
-    keys = tl.load(packed_k + (slot * rows + row)[:, None] * WIDTH + cols[None, :], live[:, None], 0.0)
-    tl.store(means + slot * WIDTH + cols, tl.sum(keys.to(tl.float32), 0) / tl.maximum(tl.sum(live.to(tl.int32), 0), 1))
-
-
-@triton.jit
-def quantize_keys(
-    packed_k: tl.tensor, packed_bias: tl.tensor, means: tl.tensor, int8_k: tl.tensor, block_scales: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
-    """One block of one head: remove the mean, whose outlier channels would use up the range, and scale to int8."""
-    slot = tl.program_id(1)
-    block = slot.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    cols = tl.arange(0, WIDTH)
-    at = (block * BLOCK_N + tl.arange(0, BLOCK_N))[:, None] * WIDTH + cols[None, :]
-    live = tl.load(packed_bias + tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)) > float("-inf")
-    keys = tl.where(live[:, None], tl.load(packed_k + at) - tl.load(means + slot * WIDTH + cols)[None, :], 0.0)
-    scale = tl.maximum(tl.max(tl.max(tl.abs(keys), 1), 0), 1e-12) / 127
-    tl.store(int8_k + at, to_int8(keys * (1.0 / scale)))
-    tl.store(block_scales + block, scale)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .block_table import HEAD_ROW, ITEM_HEADER, locate_item, read_item
-from .pack import to_int8
+from .eight_bit import absorb_int8, joined_sums, quantized, rotated, start_sums, value_unit
 from .softmax import HEADROOM, absorb_block, finish_softmax, overflowed, start_softmax
 
 
@@ -34,87 +34,93 @@ def block_bias(lists: tl.tensor, packed_bias: tl.tensor, i: tl.tensor, BLOCK_N: 
 
 
 @triton.jit
-def score_block(
-    queries: tl.tensor, row_scale: tl.tensor, keys: tl.tensor, block_scales: tl.tensor, row: tl.tensor,
-    bias: tl.tensor, scale: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """The scores, and for each row the factor that makes them logits."""
-    if keys.dtype == tl.int8:
-        scores = tl.dot(queries, keys.T, out_dtype=tl.int32).to(tl.float32)
-        row_scale *= tl.load(block_scales + row // keys.shape[0])
-        if bias is not None:
-            scores = scores * row_scale[:, None] + bias[None, :]
-            row_scale = tl.full(row_scale.shape, 1.0, tl.float32)
-    elif bias is not None:
-        # Going in through the accumulator, the bias needs no registers of its own.
-        start = tl.broadcast_to((bias * (1.0 / scale))[None, :], (queries.shape[0], keys.shape[0]))
-        scores = tl.dot(queries, keys.T, start)
-    else:
-        scores = tl.dot(queries, keys.T)
-    return scores, row_scale
+def score_block(queries: tl.tensor, keys: tl.tensor, bias: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Going in through the accumulator, the bias needs no registers of its own."""
+    start = tl.broadcast_to((bias * (1.0 / scale))[None, :], (queries.shape[0], keys.shape[0]))
+    return tl.dot(queries, keys.T, start)
+
+
+@triton.jit
+def item_rows(
+    x: tl.tensor, token_stride: tl.tensor, positions: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Pointers, and which are real. Positions are read anew for each use, to hold no registers during the loops."""
+    token, cols = tl.load(positions + tl.arange(0, BLOCK_M), volatile=True).to(tl.int64)[:, None], tl.arange(0, WIDTH)
+    return x + token * token_stride * STRIDE_UNIT + cols[None, :], (token >= 0) & (cols < DIM)[None, :]
+
+
+@triton.jit
+def attend_int8_item(
+    tensors: tl.tensor, packed: tl.tensor, key_steps: tl.tensor, unit: tl.tensor, lists: tl.tensor, scale: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    HALF_SUMS: tl.constexpr,
+) -> None:  # fmt: skip
+    q, q_token, out, out_token, positions = tensors
+    packed_k, packed_v, packed_bias, head_row = packed
+    starts, _bits, _whole, unbiased, blocks = lists
+    pointers, real = item_rows(q, q_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
+    queries, steps = quantized(rotated(tl.load(pointers, real, 0.0)))
+    state = start_sums(BLOCK_M, WIDTH, HALF_SUMS)
+    for BIASED in tl.static_range(2):
+        for i in range(unbiased if BIASED else 0, blocks if BIASED else unbiased):
+            row = head_row + tl.load(starts + i)
+            state = absorb_int8(
+                state, (queries, steps * scale), load_block(packed_k, row, WIDTH, BLOCK_N, False),
+                tl.load(key_steps + row + tl.arange(0, BLOCK_N)),
+                block_bias(lists, packed_bias, i, BLOCK_N) if BIASED else None,
+                load_block(packed_v, row, WIDTH, BLOCK_N, False), i,
+            )  # fmt: skip
+    pointers, real = item_rows(out, out_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
+    tl.store(pointers, joined_sums(state)[0] * unit, real)
 
 
 @triton.jit
 def attend_item(
-    tensors: tl.tensor, packed: tl.tensor, block_scales: tl.tensor, lists: tl.tensor, scale: tl.tensor,
+    tensors: tl.tensor, packed: tl.tensor, lists: tl.tensor, scale: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     DESCRIPTORS: tl.constexpr, FIXED_PEAK: tl.constexpr, AGAIN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Returns whether it overflowed. `AGAIN` is the rare second walk of the list, built to be small.
-
-    Positions are read anew for each use, to hold no registers during the loops.
-    """
+    """Returns whether it overflowed. `AGAIN` is the rare second walk of the list, built to be small."""
     q, q_token, out, out_token, positions = tensors
     packed_k, packed_v, packed_bias, head_row = packed
     starts, _bits, _whole, unbiased, blocks = lists
-    cols = tl.arange(0, WIDTH)[None, :]
-    token = tl.load(positions + tl.arange(0, BLOCK_M), volatile=True).to(tl.int64)[:, None]
-    queries = tl.load(q + token * q_token * STRIDE_UNIT + cols, (token >= 0) & (cols < DIM), 0.0)
-    row_scale = tl.full([BLOCK_M], scale, tl.float32)
-    if block_scales is not None:
-        step = tl.maximum(tl.max(tl.abs(queries.to(tl.float32)), 1), 1e-12) / 127
-        queries = to_int8(queries * (1.0 / step)[:, None])
-        row_scale *= step
-        if DESCRIPTORS and not AGAIN:
-            # Hopper's products overlap only if an operand comes straight from a load: pass through our own output rows.
-            parked = (out + token * out_token * STRIDE_UNIT).to(tl.pointer_type(tl.int8)) + cols
-            tl.store(parked, queries, (token >= 0) & (cols < DIM))
-            tl.debug_barrier()
-            queries = tl.load(parked, (token >= 0) & (cols < DIM), 0)
-
+    pointers, real = item_rows(q, q_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
+    queries, row_scale = tl.load(pointers, real, 0.0), tl.full([BLOCK_M], scale, tl.float32)
     acc, peak, total = start_softmax(BLOCK_M, WIDTH)
     if FIXED_PEAK:
         row = head_row + tl.load(starts)
         keys = load_block(packed_k, row, WIDTH, BLOCK_N, DESCRIPTORS)
         bias = block_bias(lists, packed_bias, 0, BLOCK_N)
-        scores, factor = score_block(queries, row_scale, keys, block_scales, row, bias, scale)
-        peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        scores = score_block(queries, keys, bias, scale)
+        peak = tl.maximum(peak, tl.max(scores, 1) * row_scale)
         if q.dtype.element_ty == tl.bfloat16:
             peak += HEADROOM
     if not AGAIN:
         for i in range(unbiased):
             row = head_row + tl.load(starts + i)
             keys = load_block(packed_k, row, WIDTH, BLOCK_N, DESCRIPTORS)
-            scores, factor = score_block(queries, row_scale, keys, block_scales, row, None, scale)
+            scores = tl.dot(queries, keys.T)
             values = load_block(packed_v, row, WIDTH, BLOCK_N, DESCRIPTORS)
-            acc, peak, total = absorb_block(acc, peak, total, scores, factor, values, FIXED_PEAK)
+            acc, peak, total = absorb_block(acc, peak, total, scores, row_scale, values, FIXED_PEAK)
     for i in tl.range(0 if AGAIN else unbiased, blocks, num_stages=1 if AGAIN else None):
         row = head_row + tl.load(starts + i)
         keys = load_block(packed_k, row, WIDTH, BLOCK_N, DESCRIPTORS)
         bias = block_bias(lists, packed_bias, i, BLOCK_N)
-        scores, factor = score_block(queries, row_scale, keys, block_scales, row, bias, scale)
+        scores = score_block(queries, keys, bias, scale)
         values = load_block(packed_v, row, WIDTH, BLOCK_N, DESCRIPTORS)
-        acc, peak, total = absorb_block(acc, peak, total, scores, factor, values, FIXED_PEAK)
+        acc, peak, total = absorb_block(acc, peak, total, scores, row_scale, values, FIXED_PEAK)
 
-    token = tl.load(positions + tl.arange(0, BLOCK_M), volatile=True).to(tl.int64)[:, None]
+    pointers, real = item_rows(out, out_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
     failed = overflowed(acc, total) if FIXED_PEAK else False
-    tl.store(out + token * out_token * STRIDE_UNIT + cols, finish_softmax(acc, total), (token >= 0) & (cols < DIM))
+    tl.store(pointers, finish_softmax(acc, total), real)
     return failed
 
 
 @triton.jit(
     do_not_specialize=[
         "limits", "q_head", "q_token", "out_head", "out_token", "rows", "slots", "long_items", "other_items",
+        "heads_per_kv",
     ]
 )  # fmt: skip
 def attend_blocks(
@@ -122,9 +128,9 @@ def attend_blocks(
     heads: tl.tensor, tables: tl.tensor, limits: tl.tensor,
     q_head: tl.tensor, q_token: tl.tensor, out_head: tl.tensor, out_token: tl.tensor,
     rows: tl.tensor, slots: tl.tensor, long_items: tl.tensor, other_items: tl.tensor, scale: tl.tensor,
-    block_scales: tl.tensor,
+    key_steps: tl.tensor, ranges: tl.tensor, heads_per_kv: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    DESCRIPTORS: tl.constexpr, FIXED_PEAK: tl.constexpr,
+    DESCRIPTORS: tl.constexpr, FIXED_PEAK: tl.constexpr, HALF_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One item of one head. Queries are read, and results written, in the model's own order."""
     slot, index = locate_item(tl.program_id(0), slots, long_items, other_items)
@@ -138,14 +144,18 @@ def attend_blocks(
     out += head * out_head * STRIDE_UNIT
     tensors = (q, q_token, out, out_token, item + ITEM_HEADER)
     packed = (packed_k, packed_v, packed_bias, slot * rows)
-    failed = attend_item(
-        tensors, packed, block_scales, lists, scale,
-        DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, DESCRIPTORS, FIXED_PEAK, False,
-    )  # fmt: skip
-    if FIXED_PEAK:  # noqa: SIM102, settled when compiling
-        if failed:
-            tl.debug_barrier()
-            attend_item(
-                tensors, packed, block_scales, lists, scale,
-                DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, DESCRIPTORS, False, True,
-            )  # fmt: skip
+    if key_steps is not None:
+        unit = value_unit(ranges + head // heads_per_kv * 2 * WIDTH, WIDTH)
+        attend_int8_item(
+            tensors, packed, key_steps, unit, lists, scale, DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, HALF_SUMS
+        )
+    else:
+        failed = attend_item(
+            tensors, packed, lists, scale, DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, DESCRIPTORS, FIXED_PEAK, False
+        )
+        if FIXED_PEAK:  # noqa: SIM102, settled when compiling
+            if failed:
+                tl.debug_barrier()
+                attend_item(
+                    tensors, packed, lists, scale, DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, DESCRIPTORS, False, True
+                )

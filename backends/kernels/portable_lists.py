@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
-from .key_lists import KEY_BITS, KEY_MASK, LIST_BLOCK, SURPRISE_STEP, read_list_item
+from .key_lists import KEY_MASK, LIST_BLOCK, entry_bias, read_list_item
 from .portable import score_block
-from .softmax import HEADROOM, LOG2_E, absorb_block, finish_softmax, overflowed, start_softmax
+from .softmax import HEADROOM, absorb_block, finish_softmax, overflowed, start_softmax
 from .token_rows import for_any_size, head_rows, is_real, load_rows, row_pointers
 
 
@@ -27,12 +27,9 @@ def load_entries(
 @triton.jit
 def score_entries(
     queries: tl.tensor, k_rows: tl.tuple, key_bias: tl.tensor, entry: tl.tensor, scale: tl.tensor, DIM: tl.constexpr
-) -> tl.tuple:
-    bias = tl.where(entry < 0, float("-inf"), (entry >> KEY_BITS).to(tl.float32) * SURPRISE_STEP)
-    if key_bias is not None:
-        bias += tl.load(key_bias + (entry & KEY_MASK)) * LOG2_E
+) -> tl.tensor:
     keys = load_entries(k_rows, entry, key_bias, DIM, queries.shape[1])
-    return score_block(queries, tl.full([queries.shape[0]], scale, tl.float32), keys, None, 0, bias, scale)
+    return score_block(queries, keys, entry_bias(entry, key_bias), scale)
 
 
 @triton.jit
@@ -47,16 +44,17 @@ def attend_list(
     cols, lane = tl.arange(0, WIDTH), tl.arange(0, BLOCK_N)
     queries = load_rows(q_rows, tl.load(sources + tl.arange(0, BLOCK_M)), cols, DIM)
     acc, peak, total = start_softmax(BLOCK_M, WIDTH)
+    row_scale = tl.full([BLOCK_M], scale, tl.float32)
     if FIXED_PEAK:
-        first_scores, first_factor = score_entries(queries, k_rows, key_bias, tl.load(entries + lane), scale, DIM)
-        peak = tl.maximum(peak, tl.max(first_scores, 1) * first_factor)
+        first_scores = score_entries(queries, k_rows, key_bias, tl.load(entries + lane), scale, DIM)
+        peak = tl.maximum(peak, tl.max(first_scores, 1) * scale)
         if queries.dtype == tl.bfloat16:
             peak += HEADROOM
     for first in tl.range(0, blocks * LIST_BLOCK, BLOCK_N, num_stages=1 if AGAIN else None):
         entry = tl.load(entries + tl.multiple_of(first, BLOCK_N) + lane)
-        scores, factor = score_entries(queries, k_rows, key_bias, entry, scale, DIM)
+        scores = score_entries(queries, k_rows, key_bias, entry, scale, DIM)
         values = load_entries(v_rows, entry, key_bias, DIM, WIDTH)
-        acc, peak, total = absorb_block(acc, peak, total, scores, factor, values, FIXED_PEAK)
+        acc, peak, total = absorb_block(acc, peak, total, scores, row_scale, values, FIXED_PEAK)
     token = tl.load(targets + tl.arange(0, BLOCK_M), volatile=True)
     failed = overflowed(acc, total) if FIXED_PEAK else False
     tl.store(row_pointers(out_rows, token, cols), finish_softmax(acc, total), is_real(token, cols, DIM))

@@ -70,9 +70,8 @@ class QueryGroups:
 
 def _run_blocks(start: Tensor, end: Tensor, shape: BlockShape) -> tuple[Tensor, Tensor, Tensor]:
     """Cut runs into blocks: each block's run, first row, and words of visibility bits."""
-    first = start - start % shape.keys if shape.aligned else start
-    run, rank = expand_counts((end - first + shape.keys - 1) // shape.keys)
-    rows = first[run] + rank * shape.keys
+    run, rank = expand_counts((end - start + shape.keys - 1) // shape.keys)
+    rows = start[run] + rank * shape.keys
     word_rows = rows[:, None] + torch.arange(0, shape.keys, 32)
     low, high = ((bound[run, None] - word_rows).clamp(0, 32) for bound in (start, end))
     return run, rows, (1 << high) - (1 << low)
