@@ -45,9 +45,11 @@ function frames({ cells: [count, height, width], grid }, { queries, keys }) {
   const [stepX, stepY] = [width + gap, height * stretch + gap];
   const slices = range(count).map((time) => {
     const cells = range(height * width).flatMap((place) => {
-      const [box, at] = [{ x: place % width, y: Math.floor(place / width), width: 1, height: 1 }, time * height * width + place];
-      const dot = { class: "ab-query", x: box.x + 0.2, y: box.y + 0.2, width: 0.6, height: 0.6 };
-      return [keys[at] && svg("rect", { class: "ab-window", ...box, opacity: keys[at] / 100 }), queries[at] && svg("rect", dot)];
+      const [x, y, at] = [place % width, Math.floor(place / width), time * height * width + place];
+      return [
+        keys[at] && svg("rect", { class: "ab-window", x, y, width: 1, height: 1, opacity: keys[at] / 100 }),
+        queries[at] && svg("rect", { class: "ab-query", x: x + 0.2, y: y + 0.2, width: 0.6, height: 0.6 }),
+      ];
     });
     const transform = `translate(${(time % across) * stepX} ${Math.floor(time / across) * stepY}) scale(1 ${stretch})`;
     return svg("g", { transform }, svg("rect", { class: "ab-far", width, height }), cells);
@@ -72,7 +74,10 @@ function keyMap(map) {
     {},
     row(html("b", {}, "What a group of queries read"), html("div", { class: "ab-choices" }, buttons)),
     stage,
-    row(quiet(`Head 0, layer ${map.layer}, step ${map.step}`), quiet(swatch("query", "queries"), swatch("window", "keys"))),
+    row(
+      quiet(`Head 0, layer ${map.layer}, step ${map.step}`),
+      quiet(swatch("query", "queries"), swatch("window", "keys")),
+    ),
   );
 }
 
@@ -81,7 +86,7 @@ export function addAdaptivePicture(node) {
   panel.show(html("p", { class: "ab-quiet" }, NO_RUN));
   watchResults(node, (results, isEarlier) => {
     const runs = results.map(({ data }) => data.adaptive_sparse).filter(Boolean);
-    const readout = html("p", { class: "ab-quiet", role: "status" }, "Layers run across and steps down. Grey is dense.");
+    const readout = html("p", { class: "ab-quiet", role: "status" }, "Layers across, steps down. Grey is dense.");
     const maps = () => [layerMap(runs, "density", "window", readout), layerMap(runs, "error", "query", readout)];
     const map = runs.findLast((run) => run.key_map)?.key_map;
     panel.show(

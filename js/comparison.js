@@ -5,7 +5,7 @@ import { copyButton, percent, quiet, row } from "./parts.js";
 import { rowNotes, timedTable } from "./timed_table.js";
 
 const [WIDTH, HEIGHT] = [380, 190];
-const [LEFT, RIGHT, TOP, BOTTOM] = [40, 366, 16, 160];
+const [LEFT, RIGHT, TOP, BOTTOM] = [40, 366, 22, 160];
 const COLOURS = ["#f5a524", "#2fbf71", "#b380f0", "#ef6a8a"]; // for our sparse methods, then for comfy-kitchen's
 
 /** Time is on a logarithmic axis, since one slow backend would crowd all others into a corner. */
@@ -29,7 +29,7 @@ function axes(rows) {
       svg("path", { class: "ab-axis", d: `M${LEFT} ${y(i * step)}H${RIGHT}` }),
       svg("text", { x: LEFT - 5, y: y(i * step) + 3, "text-anchor": "end" }, percent(i * step)),
     ]).flat(),
-    ...timeTicks.map((seconds) => svg("text", { x: x(seconds), y: BOTTOM + 15, "text-anchor": "middle" }, name(seconds))),
+    ...timeTicks.map((time) => svg("text", { x: x(time), y: BOTTOM + 15, "text-anchor": "middle" }, name(time))),
     svg("text", { x: 0, y: 8 }, "error"),
     svg("text", { x: RIGHT, y: HEIGHT - 2, "text-anchor": "end" }, "time of one call; lower left is better"),
   ];
@@ -53,12 +53,13 @@ function chart(rows) {
     const ring = each.is_current && svg("circle", { ...centre, r: 7, class: "ab-ring" });
     return svg("g", {}, title, svg("circle", { ...centre, r: 3.5, fill: colour(each) }), ring);
   });
-  const kinds = new Map(rows.map((each) => [each.series || (each.kind === "host" ? each.name : "dense"), colour(each)]));
+  const kindOf = (each) => each.series || (each.kind === "host" ? each.name : "dense");
+  const kinds = new Map(rows.map((each) => [kindOf(each), colour(each)]));
   const key = (name, style) => html("span", {}, html("i", { class: "ab-swatch", style }), name);
   const legend = [...kinds].map(([name, shade]) => key(name, `background: ${shade}`));
-  const attributes = { class: "ab-chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": "Error against time" };
+  const attributes = { class: "ab-chart", role: "img", "aria-label": "Error against time" };
   return [
-    svg("svg", attributes, parts, lines, dots),
+    svg("svg", { ...attributes, viewBox: `0 0 ${WIDTH} ${HEIGHT}` }, parts, lines, dots),
     html("p", { class: "ab-quiet ab-legend" }, legend, key("current", "border: 1px solid; border-radius: 50%")),
   ];
 }

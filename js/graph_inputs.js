@@ -16,7 +16,8 @@ export function* places(graph = rootGraph(), parents = []) {
   }
 }
 
-export const isActive = ({ node, parents }) => [node, ...parents].every(({ mode }) => ![MUTED, BYPASSED].includes(mode));
+export const isActive = ({ node, parents }) =>
+  [node, ...parents].every(({ mode }) => ![MUTED, BYPASSED].includes(mode));
 
 const widgetOf = (node, name) => node.widgets?.find((widget) => widget.name === name);
 

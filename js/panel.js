@@ -22,6 +22,14 @@ export class Panel {
     widget.serialize = false; // keeps it out of the saved workflow
     node.setSize([Math.max(node.size[0], width), node.size[1]]);
     node.expandToFitContent();
+    after(node, "onAdded", () => requestAnimationFrame(() => this.replaceLeftover()));
+  }
+
+  /** An undo rebuilds the node, but the Vue renderer keeps the old node's element on screen. */
+  replaceLeftover() {
+    if (!this.node.graph || this.node.graph !== app.canvas.graph) return;
+    const shown = document.querySelector(`.lg-node[data-node-id="${CSS.escape(this.node.id)}"] .ab-panel`);
+    if (shown && shown !== this.frame) shown.replaceWith(this.frame);
   }
 
   show(...children) {

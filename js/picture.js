@@ -90,14 +90,16 @@ export class Picture {
     const origin = source ?? "auto";
     const sameBudget = origin !== "auto" || density === undefined || density === run?.budget;
     // What comes through a link is taken on trust. If that has changed, the picture says that it is old.
-    const stillHolds = origin === "link" || (origin === run?.source && String(typed.tile) === String(run.tile) && sameBudget);
+    const sameTile = String(typed.tile) === String(run?.tile);
+    const stillHolds = origin === "link" || (origin === run?.source && sameTile && sameBudget);
     if (!layer || !stillHolds) return { ...typed, heads: [], density: null, budget: density, origin, run };
     return { ...(await askServer({ ...model, windows: layer.windows, tile: run.tile })), origin, run, layer };
   }
 
   async update() {
     const request = ++this.latestRequest;
-    const answer = await this.describe().catch((error) => ({ mistake: `No picture from the server: ${error.message}` }));
+    const failure = (error) => ({ mistake: `No picture from the server: ${error.message}` });
+    const answer = await this.describe().catch(failure);
     if (request !== this.latestRequest) return;
     if (answer.grid) this.shown = answer;
     this.drawing.classList.toggle("ab-stale", !answer.grid);

@@ -42,7 +42,7 @@ function shownBy({ kind, node, inputs }) {
   return kind === "report" ? [node, inputs[node]?.inputs?.settings?.[0]] : [node];
 }
 
-const numberOf = (result) => result.number;
+const numbersOf = (found) => found.map(({ number }) => number).join();
 const add = (map, key, value) => map.set(key, [...(map.get(key) ?? []), value]);
 const ofLatestPrompt = (found) => found.filter(({ prompt }) => prompt === found.at(-1).prompt);
 
@@ -76,12 +76,13 @@ function showResults(fresh = []) {
   const current = currentResults(all);
   for (const place of all.filter(({ node }) => viewers.has(node))) {
     const viewer = viewers.get(place.node);
-    const own = [...new Set(current.get(place.node))].sort((a, b) => a.number - b.number);
-    const earlier = own.length ? [] : earlierResults(place, fresh);
-    const isNewer = earlier.at(-1)?.number > (viewer.results.at(-1)?.number ?? 0);
-    const shown = own.length ? own : isNewer ? earlier : viewer.results;
-    const isEarlier = !own.length && shown.length > 0;
-    if (isEarlier === viewer.isEarlier && String(shown.map(numberOf)) === String(viewer.results.map(numberOf))) continue;
+    const own = [...new Set(current.get(place.node))];
+    // Of two samplers, one may be as it was while the other's seed has moved on.
+    const earlier = earlierResults(place, fresh).filter(({ maker }) => !own.some((result) => result.maker === maker));
+    const isNewer = earlier.at(-1)?.number >= (viewer.results.at(-1)?.number ?? 0);
+    const shown = own.length || isNewer ? [...own, ...earlier].sort((a, b) => a.number - b.number) : viewer.results;
+    const isEarlier = shown.length > own.length;
+    if (isEarlier === viewer.isEarlier && numbersOf(shown) === numbersOf(viewer.results)) continue;
     Object.assign(viewer, { results: shown, isEarlier });
     viewer.show(shown, isEarlier);
   }

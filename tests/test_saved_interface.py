@@ -147,7 +147,7 @@ def test_every_input_has_a_tooltip_and_a_place_on_the_help_page(node_id):
 
 
 def test_every_example_has_a_thumbnail():
-    assert len(EXAMPLES) == 6
+    assert len(EXAMPLES) == 7
     for path in EXAMPLES.values():
         assert path.with_suffix(".jpg").read_bytes().startswith(b"\xff\xd8")
 
@@ -163,8 +163,8 @@ def test_the_hunyuan_example_has_windows_for_that_models_heads():
     assert len(set(settings.windows.for_heads(24))) == 4
 
 
-@pytest.mark.parametrize("name", [name for name, path in EXAMPLES.items() if b"adaptive_sparse" in path.read_bytes()])
-def test_an_example_that_invites_a_comparison_keeps_its_seed(name):
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_keeps_its_seed_so_that_two_runs_can_be_compared(name):
     samplers = [node for node in read(EXAMPLES[name])["nodes"] if node["type"].startswith("KSampler")]
     assert samplers
     assert all("fixed" in node["widgets_values"] for node in samplers)

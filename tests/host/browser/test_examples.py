@@ -8,6 +8,16 @@ from editor import Editor
 from saved_workflows import EXAMPLES, RELEASES, add_saved_strategy, nodes_of, read, saved
 
 SAMPLERS = ("KSampler", "KSamplerAdvanced")
+SMALLEST_ZOOM_WITH_TEXT = 8 / 14  # the editor's least font size, over that of a node
+AS_A_TEMPLATE = """async ([workflow, name]) => {
+    app.canvas.ds.scale = 1;
+    await app.loadGraphData(workflow, true, true, name, { openSource: "template" });
+}"""
+STICKING_OUT = """(page) => {
+    const edge = Math.min(page.getBoundingClientRect().right, innerWidth);
+    const isCutOff = (part) => part.getBoundingClientRect().right > edge + 1;
+    return [...page.querySelectorAll("*")].filter(isCutOff).map((part) => part.textContent);
+}"""
 # The tiny model that stands in for an example's own, and what its run must log.
 RUNS = {
     "Flux with a dense backend and the benchmark": (
@@ -21,6 +31,10 @@ RUNS = {
     "MiniMax H3 with adaptive sparse attention": (
         {"family": "minimax_h3", "size": "5,40,40"},
         ["calls: adaptive sparse", "Sparse steps: 3 of 4"],
+    ),
+    "One seed with and without": (
+        {"family": "wan_t2v", "size": "5,24,28"},
+        ["calls: adaptive sparse", "adaptive_sparse 0.1 ~ (current)"],
     ),
     "Qwen-Image at a large size": (
         {"family": "qwen_image", "size": "84,84"},
@@ -63,9 +77,10 @@ def with_tiny_model(prompt, tiny):
         settings["min_tokens"] = 100
     for sampler in nodes_of(prompt, *SAMPLERS).values():
         sampler.update({name: sampler[name] * 4 // sampler["steps"] for name in sampler if "step" in name})
-    (decode,) = nodes_of(prompt, "VAEDecode", "VAEDecodeTiled").values()
     for key in nodes_of(prompt, "SaveVideo", "SaveImage"):
-        prompt[key] = {"class_type": "PreviewAny", "inputs": {"source": decode["samples"]}}
+        del prompt[key]
+    for key, decode in nodes_of(prompt, "VAEDecode", "VAEDecodeTiled").items():
+        prompt[f"show {key}"] = {"class_type": "PreviewAny", "inputs": {"source": decode["samples"]}}
     return prompt | {"tiny": {"class_type": "TinyModel", "inputs": tiny}}
 
 
@@ -79,8 +94,11 @@ def test_an_example_loads_is_accepted_and_samples_a_tiny_model(editor, server, n
     kinds = {node["class_type"] for node in prompt.values()}
     packs = {server.request(f"/object_info/{kind}")[kind]["python_module"] for kind in kinds}
     assert {pack for pack in packs if pack.startswith("custom_nodes")} == {"custom_nodes.attention-backends"}
-    for sampler in nodes_of(prompt, *SAMPLERS).values():
-        assert prompt[sampler["model"][0]]["class_type"] == "AttentionBackendPatch"
+    samplers = nodes_of(prompt, *SAMPLERS).values()
+    unpatched = [each for each in samplers if prompt[each["model"][0]]["class_type"] != "AttentionBackendPatch"]
+    assert len(unpatched) == name.endswith("with and without")
+    for sampler in unpatched:
+        assert all(other | {"model": None} == sampler | {"model": None} for other in samplers)
 
     accepted = server.request("/prompt", {"prompt": prompt, "client_id": "tests"})
     assert accepted["node_errors"] == {}
@@ -93,6 +111,13 @@ def test_an_example_loads_is_accepted_and_samples_a_tiny_model(editor, server, n
     log = server.log()[start:]
     assert [fact for fact in logged if fact not in log] == []
     assert "Warning: " not in log
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_template_opens_large_enough_for_the_editor_to_draw_its_text(editor, name):
+    editor.page.evaluate(AS_A_TEMPLATE, [read(EXAMPLES[name]), name])
+    editor.page.wait_for_function("app.canvas.ds.scale !== 1")
+    assert editor.page.evaluate("app.canvas.ds.scale") > SMALLEST_ZOOM_WITH_TEXT
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -111,6 +136,8 @@ def test_every_node_opens_its_help_page(editor):
         editor.on(node, "app.canvas.selectNode(node)")
         editor.page.get_by_role("button", name="Node Info").click()
         expect(editor.page.get_by_role("heading", name=title, level=1)).to_be_visible()
+        page = editor.page.locator(".node-help-content")
+        assert page.evaluate(STICKING_OUT) == [], kind
         editor.on(node, "app.graph.remove(node)")
     # The editor asks for a translation first, and then for the page that serves every language.
     editor.errors = [error for error in editor.errors if not error.endswith("/en.md")]

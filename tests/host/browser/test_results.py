@@ -72,6 +72,19 @@ def test_an_earlier_export_shows_its_own_run_and_a_changed_node_says_that_its_re
     expect_current(report, "Sparse steps: 2 of 2")
 
 
+def test_undo_brings_back_the_result_of_the_restored_inputs(editor, report):
+    graph = add_sampling_graph(editor)
+    editor.run()
+    expect_current(report, "Sparse steps: 2 of 2")
+    editor.set(graph.settings, by_step="1: dense")
+    editor.run()
+    expect_current(report, "Sparse steps: 1 of 2")
+    editor.page.keyboard.press("ControlOrMeta+z")
+    is_restored = "id => !app.graph.getNodeById(id).widgets.find(({ name }) => name === 'by_step').value"
+    editor.page.wait_for_function(is_restored, arg=graph.settings)
+    expect_current(report, "Sparse steps: 2 of 2")
+
+
 def test_a_seed_that_moves_on_leaves_the_result_with_a_mark(editor, report):
     graph = add_sampling_graph(editor)
     editor.set(graph.sampler, control_after_generate="increment")
@@ -84,9 +97,10 @@ def test_a_node_that_takes_anothers_id_or_shares_a_scripts_gets_no_result(editor
     graph = add_sampling_graph(editor)
     editor.run()
     expect_current(report, "Sparse steps")
-    script = """app.graph.remove(node);
-        app.graph.add(Object.assign(LiteGraph.createNode(node.type), { id: node.id, pos: node.pos }))"""
-    editor.on(graph.patch, script)
+    editor.on(graph.patch, "app.graph.remove(node)")
+    expect(report).to_have_count(0)
+    script = "id => void app.graph.add(Object.assign(LiteGraph.createNode('AttentionBackendPatch'), { id }))"
+    editor.page.evaluate(script, graph.patch)
     assert editor.on(graph.patch, "return node.type") == "AttentionBackendPatch"
     prompt = sampling_prompt(backend="pytorch", seed=int(editor.vue))
     prompt[str(graph.patch)], prompt["sampler"]["inputs"]["model"] = prompt.pop("patch"), [str(graph.patch), 0]
