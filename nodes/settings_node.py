@@ -21,7 +21,8 @@ class SettingsNode:
         """Runs when the workflow is queued. It raises, since ComfyUI repeats a returned message for every input."""
         # A linked input has no value yet, and is checked when the node runs.
         known = {name: value for name, value in inputs.items() if value is not None}
-        cls().make_settings(**{"start_percent": 0.0} | known)
+        known.setdefault("start_percent", 0.0)  # if it is linked, any end may follow it
+        cls().make_settings(**known)
         return True
 
     def make_settings(self, unique_id: str | None = None, **inputs: Any) -> tuple[SparseSettings]:

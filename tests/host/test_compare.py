@@ -1,6 +1,7 @@
 """`compare` on Attention Backend, and the times in the report."""
 
 import dataclasses
+import math
 import sys
 
 import pytest
@@ -156,7 +157,7 @@ def test_the_report_times_sparse_and_dense_calls_apart(reports, monkeypatch):
 def compare_beside_a_greedy_row(model, grid, reports, monkeypatch):
     """The memory is really asked for, and no machine has it. Returns the rows."""
     add_backend(monkeypatch, "greedy", lambda call: torch.empty(2**50, dtype=torch.uint8, device=call.q.device))
-    chosen = adaptive_settings(max_error=0.0, by_step="1: dense", unique_id="1", **SPARSE)
+    chosen = adaptive_settings(max_error=0.0, by_step="1: dense", unique_id="1", min_tokens=math.prod(grid))
     plain, compared = (
         random_models.sample_wan(patch(model, "adaptive_sparse", strict=True, settings=chosen, compare=each), grid, 3)
         for each in (False, True)

@@ -8,6 +8,7 @@ from editor import Editor
 from saved_workflows import EXAMPLES, RELEASES, add_saved_strategy, nodes_of, read, saved
 
 SAMPLERS = ("KSampler", "KSamplerAdvanced")
+IN_BOTH_RENDERERS = pytest.mark.parametrize("window", ["canvas", "vue"], indirect=True)
 SMALLEST_ZOOM_WITH_TEXT = 8 / 14  # the editor's least font size, over that of a node
 AS_A_TEMPLATE = """async ([workflow, name]) => {
     app.canvas.ds.scale = 1;
@@ -33,7 +34,7 @@ RUNS = {
         ["calls: adaptive sparse", "Sparse steps: 3 of 4"],
     ),
     "One seed with and without": (
-        {"family": "wan_t2v", "size": "5,24,28"},
+        {"family": "wan_t2v", "size": "5,40,40"},
         ["calls: adaptive sparse", "adaptive_sparse 0.1 ~ (current)"],
     ),
     "Qwen-Image at a large size": (
@@ -56,7 +57,7 @@ STAND_INS = {
 
 
 @pytest.fixture(scope="module")
-def window(browser, server):
+def window(request, browser, server):
     """Empty files stand for the models, so that the editor misses none and the server accepts their names."""
     for path in EXAMPLES.values():
         for model in (model for node in read(path)["nodes"] for model in node["properties"].get("models", [])):
@@ -64,7 +65,9 @@ def window(browser, server):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / model["name"]).touch()
     add_saved_strategy(server)
-    return Editor(browser, server)
+    opened = Editor(browser, server, vue=getattr(request, "param", "canvas") == "vue")
+    yield opened
+    opened.page.close()
 
 
 def with_tiny_model(prompt, tiny):
@@ -113,6 +116,7 @@ def test_an_example_loads_is_accepted_and_samples_a_tiny_model(editor, server, n
     assert "Warning: " not in log
 
 
+@IN_BOTH_RENDERERS
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_template_opens_large_enough_for_the_editor_to_draw_its_text(editor, name):
     editor.page.evaluate(AS_A_TEMPLATE, [read(EXAMPLES[name]), name])
@@ -129,7 +133,8 @@ def test_a_saved_workflow_gives_the_prompt_that_it_gave_then(editor, release):
         assert node["inputs"].items() <= prompt[key]["inputs"].items()
 
 
-def test_every_node_opens_its_help_page(editor):
+@IN_BOTH_RENDERERS
+def test_every_node_opens_a_help_page_that_fits_the_side_panel(editor, tmp_path):
     editor.look_at(-300, -200)
     for kind, title in NODE_DISPLAY_NAME_MAPPINGS.items():
         node = editor.add(kind, [0, 0])
@@ -137,6 +142,7 @@ def test_every_node_opens_its_help_page(editor):
         editor.page.get_by_role("button", name="Node Info").click()
         expect(editor.page.get_by_role("heading", name=title, level=1)).to_be_visible()
         page = editor.page.locator(".node-help-content")
+        editor.page.screenshot(path=tmp_path / f"{kind}.png")
         assert page.evaluate(STICKING_OUT) == [], kind
         editor.on(node, "app.graph.remove(node)")
     # The editor asks for a translation first, and then for the page that serves every language.
