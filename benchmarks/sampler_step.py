@@ -58,7 +58,7 @@ def sliding_tiles(model: Any, **inputs: Any) -> Any:
 
 def adaptive(model: Any) -> Any:
     """Random weights attend to noise, on which `max_error` would rightly raise the density."""
-    (settings,) = AdaptiveSparseSettings().make_settings(start_percent=0.0, min_tokens=0, max_error=0.0)
+    (settings,) = AdaptiveSparseSettings().make_settings(start_percent=0.0, max_error=0.0)
     return AttentionBackendPatch().patch(model, "adaptive_sparse", strict=True, settings=settings)[0]
 
 

@@ -68,8 +68,10 @@ def _in_triton(name, adaptive):
     heads = []
 
     def kernel(clip, items):
-        KERNELS[name].attend(clip, items)
         given = clip.arguments
+        missed = {name: given[name] for name in ("missed_values", "missed_weights")}
+        clip.add(**{name: torch.zeros_like(x) for name, x in missed.items()})
+        KERNELS[name].attend(clip, items)
         for slot in range((items - given["long_programs"]) // clip.groups):
             head, entries, blocks = (
                 given["first_head"] + slot,
@@ -82,6 +84,8 @@ def _in_triton(name, adaptive):
             bias += given["key_bias"] if given["masked_keys"] else 0
             members = given["members"][head].long()
             heads.append(HeadLists(members, bias, given["out"][head][members]))
+        clip.add(**missed)
+        KERNELS[name].attend(clip, items)
 
     return triton_attention.attend_in_triton(replace(KERNELS[name], attend=kernel), adaptive), heads
 

@@ -87,6 +87,7 @@ def test_head_sizes(device, name, dim):
 @every_executor
 def test_grouped_heads_a_few_at_a_time(device, name, monkeypatch):
     monkeypatch.setattr(triton_drawing, "SMALL_LISTS_BYTES", 0)
+    monkeypatch.setattr(triton_drawing, "FEWEST_HEADS", 1)
     monkeypatch.setattr(torch_lists, "CPU_WORK_BYTES", 1)
     monkeypatch.setattr(torch_lists, "WORK_SHARE_OF_CARD", 2**-16)
     check(name, clustered(device, TOKENS if ON_GPU else 390, heads=4, kv_heads=2))
@@ -158,6 +159,20 @@ def test_nan_in_a_visible_key_shows_and_equal_tokens_do_no_harm(device, name):
     call.k[0, 0, 77], call.q[0, 1], call.k[0, 1], call.v[0, 1] = math.nan, 1, 1, 1
     output = executor(name).attend(AdaptiveCall(call, 0.3)).output
     assert output[0, 0].isnan().all() and (output[0, 1] == 1).all() and output[0, 2].isfinite().all()
+
+
+@every_executor
+@pytest.mark.parametrize("factor", [100, math.nan])
+def test_a_few_wild_queries_spoil_no_other_row(device, name, factor):
+    if name != "PORTABLE":
+        skip_if_interpreted(name)
+    call, attend = clustered(device, TOKENS), executor(name).attend
+    want = reference.attention(call.q, call.k, call.v)[:, :, 8:]
+    usual = reference.relative_error(attend(AdaptiveCall(call, 0.4)).output[:, :, 8:], want)
+    call.q[:, :, :8] *= factor
+    output = attend(AdaptiveCall(call, 0.4)).output
+    assert reference.relative_error(output[:, :, 8:], want) < 2 * usual + 0.02
+    assert output[:, :, :8].isnan().all() == math.isnan(factor)
 
 
 @every_executor

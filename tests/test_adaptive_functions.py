@@ -44,6 +44,15 @@ def test_groups_layout_and_modes_change_nothing(qkv, device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_the_default_dtype_does_not_matter(qkv):
+    want = adaptive_attention(*qkv)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(adaptive_attention(*qkv), want)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_shared_groups_keep_guidance_from_multiplying_the_error(qkv):
     generator = torch.Generator().manual_seed(1)
     other = [x + 0.03 * torch.randn(x.shape, generator=generator).to(x) for x in qkv]

@@ -112,6 +112,12 @@ def test_such_a_view_after_the_node_has_decided_for_its_shape(device, which):
     assert_close(got, reference.attention(*qkv), got.dtype)
 
 
+def test_autocast_after_the_node_has_decided_for_a_shape(device):
+    route, q = DenseRoute(None, strict=False), torch.randn(1, 64, 128, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert [route.attend(HostCall(None, q, q, q, (2,), {}))[0].dtype for _ in range(2)] == [torch.float32] * 2
+
+
 class LaunchedAddresses(torch.overrides.TorchFunctionMode):
     """Of the q, k and v that reach any of SDPA's kernels. Only cuDNN's would show the fault in its result."""
 

@@ -126,8 +126,8 @@ def test_attention_that_it_would_get_wrong_is_refused(settings, options, found):
 
 
 def test_an_unknown_or_unavailable_backend_raises():
-    with pytest.raises(ValueError, match="no dense backend 'sage'"):
-        BackendProcessor("sage")
+    with pytest.raises(ValueError, match="no dense backend 'xformers'"):
+        BackendProcessor("xformers")
     with pytest.raises(BackendError, match="Ascend"):
         Attention(16, processor=BackendProcessor("npu"))(torch.randn(1, 4, 16))
 

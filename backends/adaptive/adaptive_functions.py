@@ -75,7 +75,8 @@ def adaptive_attention(
     Args:
         density: The share of the keys that a query reads, beside the exact ones. 1 is dense attention.
         grid, before: Where a (T, H, W) grid in raster order lies among the queries. A hint for grouping.
-        exact: A range of tokens, or a list of them. Every query reads them, and they read every key.
+        exact: A range of tokens, or a list of them. Every query reads them. Where queries and keys are the same
+            tokens, and so equally many, they also read every key.
         mask: A key mask, hard or soft.
         groups: From `group_queries`. Give the passes of classifier-free guidance the same groups and the same seed.
         eight_bit: Allows 8-bit arithmetic, on cards where that is faster.

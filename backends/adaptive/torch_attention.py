@@ -58,7 +58,9 @@ def _correct(sampled: Tensor, missed_value: Tensor, missed_weight: Tensor, place
     mean, exact = checks.float().tensor_split([1], 1)
     head, group = torch.arange(len(places), device=places.device)[:, None], places // GROUP
     rows = sampled[head, group, places % GROUP].float()
-    missed = missed_value[head, group] - missed_weight[head, group] * rows
+    unusable = ~exact.isfinite().all(2, keepdim=True)  # a NaN in a query stays in its row; in a key, it reaches `mean`
+    exact, rows = (torch.where(unusable, mean, x) for x in (exact, rows))
+    missed = (missed_value[head, group] - missed_weight[head, group] * rows).masked_fill(unusable, 0)
     correction = _share(exact - rows, missed)
     deviation = rows + correction * missed - mean
     trust = _share(exact - mean, deviation, SHRINK_TOLERANCE)
@@ -96,7 +98,7 @@ def _attend_heads(adaptive: AdaptiveCall, heads: Call, numbers: Tensor, bias: Te
 
     head = torch.arange(len(order), device=out.device)[:, None]
     rows = widened(heads.q[0])[head[..., None], members].view(out.dtype)
-    drawer = Drawer(adaptive, heads, members, rows.mean(2, dtype=torch.float32), keys, bias)
+    drawer = Drawer(adaptive, heads, members, rows.nan_to_num(0, 0, 0).mean(2, dtype=torch.float32), keys, bias)
     missed_value, missed_weight, listed = _attend_groups(drawer, heads, rows)
     errors = _correct(rows, missed_value, missed_weight, places[:, checked], exact_rows[:, :CHECK_ROWS])
     widened(out)[head, members.flatten(1)[:, :count]] = widened(rows).flatten(1, 2)[:, :count]

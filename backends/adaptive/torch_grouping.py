@@ -12,6 +12,7 @@ from ..kernels.adaptive_constants import (
     BASIS_ROUNDS,
     GROUP,
     MEANS_ROUNDS,
+    OUTLIER_DISTANCE,
     POWER_ROUNDS,
     SAMPLES,
     SKETCH,
@@ -33,7 +34,7 @@ def centred_sample(x: Tensor, tokens: Tensor, bias: Tensor | None = None) -> tup
     """A sample of `tokens` less its mean, in float32, and that mean. Hidden tokens become zeros."""
     rows = tokens[spread_sample(SAMPLES, len(tokens), x.device)]
     hidden = (rows < 0 if bias is None else bias[rows] == -torch.inf)[:, None]
-    sample = x.index_select(-2, rows).float().masked_fill(hidden, 0)
+    sample = x.index_select(-2, rows).float().nan_to_num_(0, 0, 0).masked_fill(hidden, 0)
     mean = sample.sum(-2, keepdim=True) / (~hidden).sum().clamp(min=1)
     return (sample - mean).masked_fill(hidden, 0), mean
 
@@ -45,6 +46,9 @@ def within_covariance(q: Tensor, members: Tensor) -> Tensor:
     second = (first ^ (1 + first * 37 % (GROUP - 1))).clamp(max=count - 1)
     heads = torch.arange(len(q), device=q.device)[:, None]
     differences = q[heads, members[:, first]].float() - q[heads, members[:, second]].float()
+    distances = differences.nan_to_num_(0, 0, 0).norm(dim=2, keepdim=True)
+    typical = (distances.log().nan_to_num_(0, 0, 0).sum(1) / (distances > 0).sum(1).clamp(min=1)).exp()[:, None]
+    differences *= (OUTLIER_DISTANCE * typical / distances).clamp(max=1)  # or a few long queries would rule the prior
     return differences.mT @ differences / (2 * SAMPLES)
 
 
@@ -123,7 +127,7 @@ def group_heads(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, bias: Tenso
     points = q.new_empty(*q.shape[:2], SKETCH, dtype=planning_dtype(q))
     for head_points, x, mean, axes in zip(points, q, q_mean.to(q.dtype), basis.to(q.dtype), strict=True):
         head_points.copy_((x - mean) @ axes)
-    points = take_rows(points.clamp_(-8, 8), queries)
+    points = take_rows(points.nan_to_num_().clamp_(-8, 8), queries)
     orders = _halved(points), by_place.expand(len(q), -1)
     similar, near = ((within_covariance(q, queries[order]) * k_covariance).sum((1, 2)) for order in orders)
     order = torch.where((near < similar)[:, None], orders[1], orders[0])

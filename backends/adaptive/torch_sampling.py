@@ -15,7 +15,7 @@ def seed_offset(seed: int) -> int:
 
 def evenly_random(places: Tensor, seed: int) -> Tensor:
     """A number between 0 and 1 for each place. Each is uniform over the seeds, and neighbours' lie far apart."""
-    return ((places.long() * GOLDEN + 2 * seed_offset(seed) >> 9 & (1 << 23) - 1) + 0.5) / (1 << 23)
+    return ((places.long() * GOLDEN + 2 * seed_offset(seed) >> 9 & (1 << 23) - 1).float() + 0.5) / (1 << 23)
 
 
 def spread_sample(count: int, among: int | Tensor, device: torch.device, seed: int = 0) -> Tensor:

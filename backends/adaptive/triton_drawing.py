@@ -16,6 +16,7 @@ from .triton_grouping import measure_spread
 
 LISTS_SHARE_OF_Q = 0.39  # for marks and lists. With the other tables, the extra memory stays under half a copy of q
 SMALL_LISTS_BYTES = 32 << 20  # less would save nothing that matters, and its launches would not fill the GPU
+FEWEST_HEADS = 24  # a call with fewer, such as one rank's share, gets as much as one with these
 PART_BLOCKS = 23  # of keys, for one program of the draw
 DEVIATIONS = 4.0  # of room to spare, so that hardly any list runs over
 
@@ -81,12 +82,14 @@ def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], extra_bytes: int =
     heads, groups, width, call = clip.heads, clip.groups, clip.width, clip.adaptive.dense
     room, parts = list_room(clip.adaptive), -(-clip.key_blocks // PART_BLOCKS)
     head_bytes = groups * ((clip.key_blocks + 4 * room) * GROUP + 2 * parts * width) + extra_bytes
-    most = max(1, int(max(call.q.nbytes * LISTS_SHARE_OF_Q, SMALL_LISTS_BYTES) // head_bytes))
+    q_bytes = call.q.nbytes * max(1, FEWEST_HEADS / heads)
+    most = max(1, int(max(q_bytes * LISTS_SHARE_OF_Q, SMALL_LISTS_BYTES) // head_bytes))
     at_once = math.ceil(heads / math.ceil(heads / most))
     clip.add(
         parts=parts, part_blocks=-(-clip.key_blocks // parts), list_room=room,
         marks=clip.new(at_once, groups, clip.key_blocks * GROUP, dtype=torch.uint8),
-        part_values=clip.new(at_once, groups, parts, width, dtype=torch.bfloat16), part_weights=clip.new(at_once, groups, parts, 2),
+        part_values=clip.new(at_once, groups, parts, width, dtype=torch.bfloat16),
+        part_weights=clip.new(at_once, groups, parts, 2),
         lists=clip.new(at_once, groups, room * GROUP, dtype=torch.int32),
         list_blocks=clip.new(at_once, groups, dtype=torch.int32), pairs=clip.new(heads, groups),
         missed_values=clip.new(heads, groups, width), missed_weights=clip.new(heads, groups),

@@ -9,7 +9,8 @@ SAMPLES = 1024  # tokens behind a mean or a covariance
 BASIS_ROUNDS = 3  # of subspace iteration
 SPLIT_SAMPLES = 128  # queries that decide the direction of a cut
 POWER_ROUNDS = 2  # toward their main direction
-MEANS_ROUNDS = 6  # of balanced 2-means from there
+MEANS_ROUNDS = 5  # of balanced 2-means from there
+OUTLIER_DISTANCE = 3.0  # times the typical one; two queries of a group count as no farther apart
 
 # A key's expected weight grows by half the variance of its scores if they are normal. Real ones have longer tails.
 VARIANCE_WEIGHT = 0.6

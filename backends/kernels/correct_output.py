@@ -1,7 +1,8 @@
 """The last step of adaptive attention. A head's exact rows decide how far its sample is trusted.
 
-First comes a share of what the sample is known to miss (`draw_keys`). Then, where attention is so flat that the sample
-is mostly noise, the output is shrunk toward the mean value.
+The attention kernels have added what the sample is known to miss (`draw_keys`). Where that did not help, it is taken
+back. Where attention is so flat that the sample is mostly noise, the output is shrunk toward the mean value. Most heads
+need neither, and their output is not read again.
 """
 
 import triton
@@ -12,14 +13,13 @@ from .key_worth import checked_ranks
 from .token_rows import GROUP, for_any_size, head_rows, is_real, load_rows, row_pointers
 
 SHRINK_TOLERANCE = tl.constexpr(adaptive_constants.SHRINK_TOLERANCE)
+UNDO_TOLERANCE = tl.constexpr(0.25)  # to take back less is not worth a pass over the output
 ROWS = tl.constexpr(32)  # at a time
 
 
 @triton.jit
 def share(overlap: tl.tensor, square: tl.tensor, start: tl.constexpr) -> tl.tensor:
-    """From 0 to 1. NaN stays: a NaN in a key that was not drawn must show, as it would in dense attention."""
-    x = start + overlap / (square + 1e-30)
-    return tl.where(x < 0, 0.0, tl.where(x > 1, 1.0, x))
+    return tl.minimum(tl.maximum(start + overlap / (square + 1e-30), 0.0), 1.0)
 
 
 @for_any_size
@@ -33,7 +33,7 @@ def fit_corrections(
     head, cols = tl.program_id(0), tl.arange(0, WIDTH)
     rows, check_rows = head_rows(out, head, out_head, out_token, STRIDE_UNIT), (checks + head * GROUP * DIM, DIM, 1)
     mean = tl.load(checks + head * GROUP * DIM + cols, cols < DIM, 0.0).to(tl.float32)[None, :]
-    correction, trust, error = 0.0, 1.0, 0.0
+    undone, trust, error = 0.0, 1.0, 0.0
     for stage in range(3):
         overlap, square = 0.0, 0.0
         for first in range(0, GROUP, ROWS):
@@ -44,17 +44,21 @@ def fit_corrections(
             missed = tl.load(missed_values + group[:, None] * WIDTH + cols[None, :])
             missed -= tl.load(missed_weights + group)[:, None] * sampled
             exact = load_rows(check_rows, row, cols, DIM).to(tl.float32)
-            deviation = sampled + correction * missed - mean
+            deviation = sampled - undone * missed - mean
             wrong = exact - mean - trust * deviation
-            offered = tl.where(stage == 0, missed, tl.where(stage == 1, deviation, exact))
-            overlap += tl.sum(tl.where(row > 0, tl.sum(wrong * tl.where(stage < 2, offered, wrong), 1), 0.0), 0)
-            square += tl.sum(tl.where(row > 0, tl.sum(offered * offered, 1), 0.0), 0)
-        correction = tl.where(stage == 0, share(overlap, square, 0.0), correction)
+            offered = tl.where(stage == 0, -missed, tl.where(stage == 1, deviation, exact))
+            usable = (row > 0) & (tl.abs(tl.sum(exact, 1)) < float("inf"))  # a NaN in a query stays in its row
+            overlap += tl.sum(tl.where(usable, tl.sum(wrong * tl.where(stage < 2, offered, wrong), 1), 0.0), 0)
+            square += tl.sum(tl.where(usable, tl.sum(offered * offered, 1), 0.0), 0)
+        if stage == 0:  # with no jump, which would part the passes of guidance
+            undone = share(overlap, square, 0.0)
+            undone = tl.minimum(undone, tl.maximum(2 * (undone - UNDO_TOLERANCE), 0.0))
         trust = tl.where(stage == 1, share(overlap, square, 1.0 + SHRINK_TOLERANCE), trust)
         error = overlap / (square + 1e-30)
-    tl.store(shares + 2 * head, correction)
-    tl.store(shares + 2 * head + 1, trust)
-    tl.store(errors + head, tl.sqrt(error))
+    spoilt = tl.sum(tl.sum(mean * 0, 1), 0)  # a NaN in a key that was not drawn must show, as in dense attention
+    tl.store(shares + 2 * head, undone)
+    tl.store(shares + 2 * head + 1, trust + spoilt)
+    tl.store(errors + head, tl.sqrt(error) + spoilt)
 
 
 @for_any_size
@@ -66,10 +70,12 @@ def apply_corrections(
     """To one group's rows, in place."""
     head, cols = tl.program_id(1), tl.arange(0, WIDTH)
     group = head * tl.num_programs(0) + tl.program_id(0)
-    correction, trust = tl.load(shares + 2 * head), tl.load(shares + 2 * head + 1)
+    undone, trust = tl.load(shares + 2 * head), tl.load(shares + 2 * head + 1)
+    if (undone == 0) & (trust == 1):
+        return
     mean = tl.load(checks + head * GROUP * DIM + cols, cols < DIM, 0.0).to(tl.float32)
-    factor = trust * (1.0 - correction * tl.load(missed_weights + group))
-    shift = trust * correction * tl.load(missed_values + group * WIDTH + cols) + (1.0 - trust) * mean
+    factor = trust * (1.0 + undone * tl.load(missed_weights + group))
+    shift = (1.0 - trust) * mean - trust * undone * tl.load(missed_values + group * WIDTH + cols)
     rows, token = (
         head_rows(out, head, out_head, out_token, STRIDE_UNIT),
         tl.load(members + group * GROUP + tl.arange(0, GROUP)),

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from .eight_bit import absorb_int8, joined_sums, prepared, quantized, rotated, start_sums, value_unit
-from .key_lists import KEY_MASK, LIST_BLOCK, entry_bias, read_group_item
+from .key_lists import KEY_MASK, LIST_BLOCK, entry_bias, read_group_item, with_missed
 from .token_rows import for_any_size, head_rows, is_real, load_rows, mask_of, row_pointers
 
 
@@ -33,6 +33,7 @@ def quantize_heads(
 def attend_int8_lists(
     q: tl.tensor, out: tl.tensor, packed_k: tl.tensor, packed_v: tl.tensor, key_steps: tl.tensor, ranges: tl.tensor,
     key_bias: tl.tensor, keys: tl.tensor, members: tl.tensor, lists: tl.tensor, list_blocks: tl.tensor,
+    missed_values: tl.tensor, missed_weights: tl.tensor,
     q_head: int, q_token: int, out_head: int, out_token: int, heads_per_kv: int, first_head: int, groups: int,
     key_blocks: int, list_room: int, scale: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -40,10 +41,10 @@ def attend_int8_lists(
 ) -> None:  # fmt: skip
     """`BLOCK_M` queries of one group. Long items are left to the 16-bit kernel: the check must see this one's error."""
     PARTS: tl.constexpr = LIST_BLOCK // BLOCK_M
-    head, rows, entries, blocks = read_group_item(
-        tl.program_id(0) // PARTS, keys, key_blocks, (first_head, groups, members, lists, list_blocks, list_room)
+    head, group, entries, blocks = read_group_item(
+        tl.program_id(0) // PARTS, keys, key_blocks, (first_head, groups, lists, list_blocks, list_room)
     )
-    rows += tl.program_id(0) % PARTS * BLOCK_M + tl.arange(0, BLOCK_M)
+    rows = members + group * LIST_BLOCK + tl.program_id(0) % PARTS * BLOCK_M + tl.arange(0, BLOCK_M)
     cols, lane = tl.arange(0, WIDTH), tl.arange(0, BLOCK_N)
     first_row = (head - first_head).to(tl.int64) * key_blocks * LIST_BLOCK
     k_rows, v_rows = (packed_k + first_row * WIDTH, 1, WIDTH), (packed_v + first_row * WIDTH, 1, WIDTH)
@@ -60,5 +61,6 @@ def attend_int8_lists(
             block,
         )  # fmt: skip
     result = joined_sums(state)[0] * value_unit(ranges + head // heads_per_kv * 2 * WIDTH, WIDTH)
+    result = with_missed(result, (missed_values, missed_weights, group), cols)
     token, out_rows = tl.load(rows, volatile=True), head_rows(out, head, out_head, out_token, STRIDE_UNIT)
     tl.store(row_pointers(out_rows, token, cols), result, is_real(token, cols, DIM))

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from . import adaptive_constants
-from .token_rows import GROUP, SAMPLES, as_float16, for_any_size, head_rows, load_rows, scrambled, spread_sample
+from .token_rows import GROUP, SAMPLES, as_float16, for_any_size, head_rows, load_finite, load_rows, scrambled, spread_sample
 
 SKETCH = tl.constexpr(adaptive_constants.SKETCH)
 BASIS_ROUNDS = tl.constexpr(adaptive_constants.BASIS_ROUNDS)
+OUTLIER_DISTANCE = tl.constexpr(adaptive_constants.OUTLIER_DISTANCE)
 OF_Q, OF_K, OF_V = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 COLUMNS = tl.constexpr(32)  # of a covariance, for one program
 
@@ -22,7 +23,7 @@ def summarise_heads(
     """The mean of one head's q, k or v, and behind it their typical distance from that mean."""
     head, which, cols = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
     is_q, is_k = which == OF_Q, which == OF_K
-    x, tokens = q if is_q else k if is_k else v, queries if is_q else keys
+    x, tokens = tl.where(is_q, q, tl.where(is_k, k, v)), tl.where(is_q, queries, keys)
     head_stride = tl.where(is_q, q_head, tl.where(is_k, k_head, v_head))
     token_stride = tl.where(is_q, q_token, tl.where(is_k, k_token, v_token))
     rows = head_rows(x, tl.where(is_q, head, head // heads_per_kv), head_stride, token_stride, STRIDE_UNIT)
@@ -30,7 +31,7 @@ def summarise_heads(
     for first in range(0, SAMPLES, STEP):
         ranks = spread_sample(first + tl.arange(0, STEP), SAMPLES, tl.where(is_q, query_count, key_count))
         token = tl.load(tokens + ranks)
-        sample = load_rows(rows, token, cols, DIM).to(tl.float32)
+        sample = load_finite(rows, token, cols, DIM)
         total += tl.sum(sample, 0)
         squares += tl.sum(sample * sample, 0)
         count += tl.sum((token >= 0).to(tl.float32), 0)
@@ -55,7 +56,7 @@ def load_standardised(
 ) -> tl.tensor:
     """Less their mean, and with a typical length of 1."""
     mean, length = summary
-    x = (load_rows(rows, tokens, cols, DIM).to(tl.float32) - mean[None, :]) * (1.0 / length)
+    x = (load_finite(rows, tokens, cols, DIM) - mean[None, :]) * (1.0 / length)
     return as_float16(tl.where((tokens >= 0)[:, None], x, 0.0))
 
 
@@ -134,7 +135,7 @@ def measure_spread(
     """
     head, by_place, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     cols, some = tl.arange(0, WIDTH), part * COLUMNS + tl.arange(0, COLUMNS)
-    ranks = order_by_place if by_place == 1 else order + head * query_count
+    ranks = tl.where(by_place == 1, order_by_place, order + head * query_count)
     rows = head_rows(q, head, q_head, q_token, STRIDE_UNIT)
     unit = 1.0 / read_summary(summaries, head, OF_Q, cols, WIDTH)[1]
     covariance = tl.zeros([WIDTH, COLUMNS], tl.float32)
@@ -142,20 +143,24 @@ def measure_spread(
         place = spread_sample(first + tl.arange(0, STEP), SAMPLES, query_count)
         partner = tl.minimum(place ^ (1 + place * 37 % (GROUP - 1)), query_count - 1)
         a, b = tl.load(queries + tl.load(ranks + place)), tl.load(queries + tl.load(ranks + partner))
-        whole = load_rows(rows, a, cols, DIM).to(tl.float32) - load_rows(rows, b, cols, DIM).to(tl.float32)
-        slim = load_rows(rows, a, some, DIM).to(tl.float32) - load_rows(rows, b, some, DIM).to(tl.float32)
-        covariance = tl.dot(as_float16(whole * unit).T, as_float16(slim * unit), covariance)
+        whole = (load_finite(rows, a, cols, DIM) - load_finite(rows, b, cols, DIM)) * unit
+        slim = (load_finite(rows, a, some, DIM) - load_finite(rows, b, some, DIM)) * unit
+        distance = tl.sqrt(tl.sum(whole * whole, 1))
+        apart = tl.maximum(tl.sum((distance > 0).to(tl.float32), 0), 1.0)
+        typical = tl.exp2(tl.sum(tl.log2(tl.where(distance > 0, distance, 1.0)), 0) / apart)
+        cut = tl.minimum(typical * OUTLIER_DISTANCE / (distance + 1e-30), 1.0)  # or a few long queries would rule
+        covariance = tl.dot(as_float16(whole * cut[:, None]).T, as_float16(slim * cut[:, None]), covariance)
     columns = as_float16(covariance * (DIM / (2 * SAMPLES)))  # times DIM, for the diagonal to be about 1
     if by_place == 0:
         tl.store(covariances + (head * WIDTH + cols[:, None]) * WIDTH + some[None, :], columns)
 
     rows, spread = (
         head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT),
-        tl.zeros([STEP, COLUMNS], tl.float32),
+        tl.zeros([STEP], tl.float32),
     )
     for first in range(0, SAMPLES // 4, STEP):
         token = tl.load(keys + spread_sample(first + tl.arange(0, STEP), SAMPLES // 4, key_count))
         sample = load_standardised(rows, token, cols, read_summary(summaries, head, OF_K, cols, WIDTH), DIM)
         sample_part = load_standardised(rows, token, some, read_summary(summaries, head, OF_K, some, WIDTH), DIM)
-        spread += tl.dot(sample, columns) * sample_part
-    tl.store(spreads + (head * 2 + by_place) * (WIDTH // COLUMNS) + part, tl.sum(tl.sum(spread, 1), 0))
+        spread += tl.sum(tl.dot(sample, columns) * sample_part, 1)
+    tl.store(spreads + (head * 2 + by_place) * (WIDTH // COLUMNS) + part, tl.sum(spread, 0))

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from . import block_table
+from . import block_table, key_lists
 from .block_table import HEAD_ROW, ITEM_HEADER
 from .hopper_registers import as_operand, computed_now, decay_rows, paired, scale_rows
 from .softmax import HEADROOM, LARGEST_SUM, LOWEST_PEAK
@@ -34,6 +34,7 @@ FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
 locate_item = gluon.jit(block_table.locate_item.fn)
+with_missed = gluon.jit(key_lists.with_missed.fn)
 read_item = gluon.jit(block_table.read_item.fn)
 
 
@@ -118,13 +119,14 @@ def absorb_block(
 @gluon.jit
 def attend_half(
     tensors: gl.tuple, staging: gl.tensor, sizes: gl.tensor, ring: gl.tuple, walk: gl.tuple,
-    first: gl.tensor, scale: gl.tensor, GROUP: gl.constexpr, FIXED_PEAK: gl.constexpr, ALL_BIASED: gl.constexpr,
+    first: gl.tensor, scale: gl.tensor, GROUP: gl.constexpr, FIXED_PEAK: gl.constexpr, LISTS: gl.constexpr,
 ) -> None:  # fmt: skip
     """`first` is the ring's turn. With a fixed peak, `sizes` is left holding how large each row's sums grew.
 
-    The leading blocks keep that peak, and have no bias unless `ALL_BIASED`. The rest have one, and may move the peak.
+    The leading blocks keep that peak, and have no bias. The rest have one, and may move the peak.
+    With `LISTS` all have a bias, and `tensors` ends with what the list misses.
     """
-    q, q_token, out, out_token, q_rows, out_rows = tensors
+    q, q_token, out, out_token, q_rows, out_rows = tensors[:6]
     k_ring, v_ring, _bias_ring, _k_full, v_full, k_free, v_free = ring
     leading, blocks = walk
     DIM: gl.constexpr = k_ring.shape[2]
@@ -147,7 +149,7 @@ def attend_half(
     wait_until_full(v_full, first)
 
     for i in range(1, leading):
-        state = absorb_block(state, buffer, ring, first + i, scale, ALL_BIASED, FIXED_PEAK)
+        state = absorb_block(state, buffer, ring, first + i, scale, LISTS, FIXED_PEAK)
     fixed_size = state[3] * DECAY_MARGIN
     for i in range(gl.maximum(leading, 1), blocks):
         state = absorb_block(state, buffer, ring, first + i, scale, True, False)
@@ -160,7 +162,10 @@ def attend_half(
         mbarrier.arrive(v_free.index(last))
         size = gl.sum(gl.abs(acc), 1) + gl.convert_layout(fixed_size, gl.SliceLayout(1, ACC))
         sizes.slice(GROUP * HALF, HALF).store(size)
-    buffer.store(scale_rows(acc, 1.0 / gl.where(total == 0, 1.0, total)).to(v_ring.dtype))
+    acc = scale_rows(acc, 1.0 / gl.where(total == 0, 1.0, total))
+    if LISTS:
+        acc = with_missed(acc, tensors[6:], gl.arange(0, DIM, gl.SliceLayout(0, ACC)))
+    buffer.store(acc.to(v_ring.dtype))
     gl.store(out + token * out_token * 8 + cols, buffer.load(ROWS), token >= 0)
 
 

@@ -71,19 +71,21 @@ def gather_blocks(sources: gl.tuple, ring: gl.tuple, blocks: gl.tensor, first: g
 def attend_lists(
     q: gl.tensor, k: gl.tensor, v: gl.tensor, out: gl.tensor, checks: gl.tensor, key_bias: gl.tensor,
     long_rows: gl.tensor, keys: gl.tensor, members: gl.tensor, lists: gl.tensor, list_blocks: gl.tensor,
+    missed_values: gl.tensor, missed_weights: gl.tensor,
     q_head: int, q_token: int, k_head: int, k_token: int, v_head: int, v_token: int, out_head: int, out_token: int,
     heads_per_kv: int, first_head: int, long_programs: int, long_items: int, groups: int, key_blocks: int,
     list_room: int, masked_keys: int, scale: gl.tensor, DIM: gl.constexpr, FIXED_PEAK: gl.constexpr,
 ) -> None:  # fmt: skip
     """One item of one head. Strides count units of 8 elements."""
-    head, is_check, q_rows, out_rows, entries, blocks = read_list_item(
+    head, is_check, group, q_rows, out_rows, entries, blocks = read_list_item(
         gl.program_id(0), (long_programs, long_items, long_rows, keys, key_blocks),
-        (first_head, groups, members, lists, list_blocks, list_room),
+        members, (first_head, groups, lists, list_blocks, list_room),
     )  # fmt: skip
     kv_head = (head // heads_per_kv).to(gl.int64)
     head = head.to(gl.int64)
     target = checks + head * (BLOCK * DIM) if is_check else out + head * out_head * 8
-    tensors = (q + head * q_head * 8, q_token, target, gl.where(is_check, DIM // 8, out_token), q_rows, out_rows)
+    out_token = gl.where(is_check, DIM // 8, out_token)
+    tensors = (q + head * q_head * 8, q_token, target, out_token, q_rows, out_rows, missed_values, missed_weights, group)
     sources = (k + kv_head * k_head * 8, k_token, v + kv_head * v_head * 8, v_token, key_bias, masked_keys, entries)
     staging = gl.allocate_shared_memory(q.dtype.element_ty, [2, HALF, DIM], SWIZZLED)
     sizes = gl.allocate_shared_memory(gl.float32, [BLOCK], FLAT)

@@ -32,27 +32,37 @@ def entry_bias(entry: tl.tensor, key_bias: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read_group_item(row: tl.tensor, entries: tl.tensor, blocks: tl.tensor, group_items: tl.tuple) -> tl.tuple:
-    """Its head, its queries' rows, its entries and their blocks. Those given, of every key, serve if it ran over."""
-    first_head, groups, members, lists, list_blocks, list_room = group_items
-    listed = tl.load(list_blocks + row)
-    if listed > 0:
-        entries, blocks = lists + row * list_room.cast(tl.int64) * LIST_BLOCK, listed
-    return first_head + row // groups, members + (first_head * groups + row) * LIST_BLOCK, entries, blocks
+    """Its head, its number among all groups, its entries and their blocks. Those given serve if its list ran over."""
+    first_head, groups, lists, list_blocks, list_room = group_items
+    listed, own = tl.load(list_blocks + row), lists + row * list_room.cast(tl.int64) * LIST_BLOCK
+    entries, blocks = tl.where(listed > 0, own, entries), tl.where(listed > 0, listed, blocks)
+    return first_head + row // groups, first_head * groups + row, entries, blocks
 
 
 @triton.jit
-def read_list_item(program: tl.tensor, long_items: tl.tuple, group_items: tl.tuple) -> tl.tuple:
-    """An item's head, whether it is the check, its queries' and results' rows, its entries, and their blocks.
+def read_list_item(program: tl.tensor, long_items: tl.tuple, members: tl.tensor, group_items: tl.tuple) -> tl.tuple:
+    """An item's head, whether it is the check, its group (-1 if long), its queries' and results' rows, and its list.
 
     Long items start first, so that none is left to run alone at the end. Groups go head by head, which keeps one
     head's keys in the L2 cache.
     """
-    long_programs, per_head, long_rows, entries, blocks = long_items
-    if program < long_programs:
-        head, index = program // per_head, program % per_head
-        # The check's queries come first in this table, and then the rows of its buffer.
-        sources, targets = long_rows + (index + (index > 0)) * LIST_BLOCK, long_rows + (index + 1) * LIST_BLOCK
-    else:
-        head, sources, entries, blocks = read_group_item(program - long_programs, entries, blocks, group_items)
-        index, targets = per_head, sources
-    return head, index == 0, sources, targets, entries, blocks
+    long_programs, per_head, long_rows, keys, key_blocks = long_items
+    is_long, index = program < long_programs, program % per_head
+    row = tl.maximum(program - long_programs, 0)
+    head, group, entries, blocks = read_group_item(row, keys, key_blocks, group_items)
+    # The check's queries come first in their table, and then the rows of its buffer.
+    sources = tl.where(is_long, long_rows + (index + (index > 0)) * LIST_BLOCK, members + group * LIST_BLOCK)
+    targets = tl.where(is_long, long_rows + (index + 1) * LIST_BLOCK, members + group * LIST_BLOCK)
+    return (
+        tl.where(is_long, program // per_head, head), is_long & (index == 0), tl.where(is_long, -1, group),
+        sources, targets, tl.where(is_long, keys, entries), tl.where(is_long, key_blocks, blocks),
+    )  # fmt: skip
+
+
+@triton.jit
+def with_missed(result: tl.tensor, missed: tl.tuple, cols: tl.tensor) -> tl.tensor:
+    """Adds what a group's sample is known to miss: see `draw_keys`. A long item misses nothing."""
+    values, weights, group = missed
+    at, is_group = tl.maximum(group, 0), group >= 0
+    value = tl.where(is_group, tl.load(values + at * result.shape[1] + cols), 0.0)
+    return result * (1.0 - tl.where(is_group, tl.load(weights + at), 0.0)) + value[None, :]

@@ -11,7 +11,7 @@ from . import adaptive_constants
 from .head_statistics import OF_K, OF_Q, OF_V, load_centred, read_summary
 from .key_lists import NEVER, NO_KEY, SURPRISE_STEP
 from .softmax import LOG2_E
-from .token_rows import GROUP, for_any_size, head_rows, load_rows, mask_of, spread_sample
+from .token_rows import GROUP, for_any_size, head_rows, load_finite, load_rows, mask_of, spread_sample
 
 LEVEL_SAMPLES = tl.constexpr(adaptive_constants.LEVEL_SAMPLES)
 VARIANCE_WEIGHT = tl.constexpr(adaptive_constants.VARIANCE_WEIGHT)
@@ -56,7 +56,7 @@ def describe_groups(
     token = tl.load(queries + rank, place < query_count, -1)
     tl.store(members + row * GROUP + tl.arange(0, GROUP), token)
     tl.store(places + head * query_count + rank, place, place < query_count)
-    total = tl.sum(load_rows(head_rows(q, head, q_head, q_token, STRIDE_UNIT), token, cols, DIM).to(tl.float32), 0)
+    total = tl.sum(load_finite(head_rows(q, head, q_head, q_token, STRIDE_UNIT), token, cols, DIM), 0)
     tl.store(centres + row * WIDTH + cols, total * (scale / tl.minimum(query_count - group * GROUP, GROUP)))
 
 
@@ -125,7 +125,7 @@ def describe_keys(
 
     at = head * key_blocks * GROUP + tl.where(rank < all_keys, tl.load(ranked_keys + rank, rank < all_keys), rank)
     tl.store(priors + at, tl.where((key >= 0) & (rank < key_count), prior, float("-inf")))
-    tl.store(lots + at, (1.0 / length).to(tl.int32, bitcast=True) & -256 | luck.to(tl.int32))
+    tl.store(lots + at, tl.cast(1.0 / length, tl.int32, bitcast=True) & -256 | luck.to(tl.int32))
 
 
 @for_any_size

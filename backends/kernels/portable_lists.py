@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from .key_lists import KEY_MASK, LIST_BLOCK, entry_bias, read_list_item
+from .key_lists import KEY_MASK, LIST_BLOCK, entry_bias, read_list_item, with_missed
 from .portable import score_block
 from .softmax import HEADROOM, absorb_block, finish_softmax, overflowed, start_softmax
 from .token_rows import for_any_size, head_rows, is_real, load_rows, row_pointers
@@ -40,7 +40,7 @@ def attend_list(
 ) -> tl.tensor:  # fmt: skip
     """Returns whether it overflowed. `AGAIN` is the rare second walk of the list, built to be small."""
     q_rows, k_rows, v_rows, out_rows = rows
-    sources, targets, entries, blocks = item
+    sources, targets, entries, blocks, missed = item
     cols, lane = tl.arange(0, WIDTH), tl.arange(0, BLOCK_N)
     queries = load_rows(q_rows, tl.load(sources + tl.arange(0, BLOCK_M)), cols, DIM)
     acc, peak, total = start_softmax(BLOCK_M, WIDTH)
@@ -57,7 +57,8 @@ def attend_list(
         acc, peak, total = absorb_block(acc, peak, total, scores, row_scale, values, FIXED_PEAK)
     token = tl.load(targets + tl.arange(0, BLOCK_M), volatile=True)
     failed = overflowed(acc, total) if FIXED_PEAK else False
-    tl.store(row_pointers(out_rows, token, cols), finish_softmax(acc, total), is_real(token, cols, DIM))
+    result = with_missed(finish_softmax(acc, total), missed, cols)
+    tl.store(row_pointers(out_rows, token, cols), result, is_real(token, cols, DIM))
     return failed
 
 
@@ -65,6 +66,7 @@ def attend_list(
 def attend_lists(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, checks: tl.tensor, key_bias: tl.tensor,
     long_rows: tl.tensor, keys: tl.tensor, members: tl.tensor, lists: tl.tensor, list_blocks: tl.tensor,
+    missed_values: tl.tensor, missed_weights: tl.tensor,
     q_head: int, q_token: int, k_head: int, k_token: int, v_head: int, v_token: int, out_head: int, out_token: int,
     heads_per_kv: int, first_head: int, long_programs: int, long_items: int, groups: int, key_blocks: int,
     list_room: int, scale: tl.tensor,
@@ -73,18 +75,18 @@ def attend_lists(
 ) -> None:  # fmt: skip
     """`BLOCK_M` queries of one item."""
     PARTS: tl.constexpr = LIST_BLOCK // BLOCK_M
-    head, is_check, sources, targets, entries, blocks = read_list_item(
+    head, is_check, group, sources, targets, entries, blocks = read_list_item(
         tl.program_id(0) // PARTS, (long_programs, long_items, long_rows, keys, key_blocks),
-        (first_head, groups, members, lists, list_blocks, list_room),
+        members, (first_head, groups, lists, list_blocks, list_room),
     )  # fmt: skip
     part = tl.program_id(0) % PARTS * BLOCK_M
-    item = sources + part, targets + part, entries, blocks
+    item = sources + part, targets + part, entries, blocks, (missed_values, missed_weights, group)
     rows = (
         head_rows(q, head, q_head, q_token, STRIDE_UNIT),
         head_rows(k, head // heads_per_kv, k_head, k_token, STRIDE_UNIT),
         head_rows(v, head // heads_per_kv, v_head, v_token, STRIDE_UNIT),
         head_rows(
-            checks if is_check else out, head, tl.where(is_check, LIST_BLOCK * DIM // STRIDE_UNIT, out_head),
+            tl.where(is_check, checks, out), head, tl.where(is_check, LIST_BLOCK * DIM // STRIDE_UNIT, out_head),
             tl.where(is_check, DIM // STRIDE_UNIT, out_token), STRIDE_UNIT,
         ),
     )  # fmt: skip

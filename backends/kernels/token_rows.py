@@ -66,6 +66,13 @@ def mask_of(key_bias: tl.tensor, keys: tl.tensor, masked_keys: tl.tensor) -> tl.
 
 
 @triton.jit
+def load_finite(rows: tl.tuple, tokens: tl.tensor, cols: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """In float32, for planning: one query's NaN belongs in its own row alone."""
+    x = load_rows(rows, tokens, cols, DIM).to(tl.float32)
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)
+
+
+@triton.jit
 def as_float16(x: tl.tensor) -> tl.tensor:
     """For numbers of about 1. Planning multiplies in float16, which is finer than bfloat16 and on every card."""
     return tl.minimum(tl.maximum(x, -256.0), 256.0).to(tl.float16)

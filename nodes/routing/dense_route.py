@@ -12,6 +12,7 @@ from ...backends.dense import auto
 from ...backends.dense.backend import Backend
 from ...backends.dense.pytorch import PYTORCH, is_plain_sdpa
 from ...backends.kernels.launch import starts_aligned
+from ...backends.torch_modes import is_autocasting
 from .host_call import HostCall
 
 UPCAST = "ComfyUI upcasts this attention to float32"
@@ -35,7 +36,7 @@ class Decision:
 
     def attend(self, call: HostCall) -> Tensor:
         q, k, v = call.q.as_strided(*self.q), call.k.as_strided(*self.k), call.v.as_strided(*self.v)
-        if self.is_plain_sdpa and starts_aligned(q, k, v):
+        if self.is_plain_sdpa and starts_aligned(q, k, v) and not is_autocasting("cuda" if q.is_cuda else q.device.type):
             return scaled_dot_product_attention(q, k, v, scale=self.scale)
         return self.backend.attend(Call(q, k, v, self.scale))
 

@@ -50,7 +50,7 @@ class PromptOrder:
         self, calculate: Any, model: Any, conds: Entries, x_in: Tensor, timestep: Tensor, model_options: dict[str, Any]
     ) -> list[Tensor]:
         """The names are the host's, since another pack's wrapper may call by them."""
-        sigma = float(timestep[0])
+        sigma = timestep[0].cpu()
         conds = [entries and [entry for entry in entries if _is_active(entry, sigma)] for entries in conds]
         inputs = x_in.shape, *(entry.get("uuid") for entries in conds for entry in entries or ())
         is_large = self._is_large.get(inputs)
@@ -106,8 +106,9 @@ class PromptOrder:
         return [[entries if (entries is positive) == first else None for entries in conds] for first in (True, False)]
 
 
-def _is_active(entry: Entry, sigma: float) -> bool:
-    return entry.get("timestep_end", -math.inf) <= sigma <= entry.get("timestep_start", math.inf)
+def _is_active(entry: Entry, sigma: Tensor) -> bool:
+    """In the sigma's own dtype, as the host compares: steps often lie right on a bound."""
+    return not (sigma < entry.get("timestep_end", -math.inf) or sigma > entry.get("timestep_start", math.inf))
 
 
 def _in_running_order(conds: Entries) -> Iterator[Entry]:

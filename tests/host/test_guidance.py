@@ -235,3 +235,10 @@ def test_an_error_on_the_leading_device_leaves_no_other_waiting(monkeypatch):
     model.add_wrapper("diffusion_model", fail_the_positive)
     with on_two_devices(model, monkeypatch), pytest.raises(torch.OutOfMemoryError):
         tiny.sample(model)
+
+
+@pytest.mark.parametrize("span", [{"start_percent": 0.5}, {"end_percent": 0.25}], ids=str)
+def test_a_prompt_is_active_on_the_same_steps_as_without_the_node(span):
+    tiny = build("wan_t2v")
+    tiny.positive = [[tiny.positive[0][0], tiny.positive[0][1] | {"start_percent": 0.0, "end_percent": 1.0} | span]]
+    assert torch.equal(tiny.sample(patch(tiny.model, "adaptive_sparse"), steps=4), tiny.sample(steps=4))
