@@ -133,7 +133,9 @@ def _why_no_rival(call: Call, name: str) -> str | None:
     if not {"topk_ratio", *RIVALS[name]} <= inspect.signature(sol_attn).parameters.keys():
         return f"{name} needs a newer comfy-kitchen. Update ComfyUI."
     if not sol_attn_is_available(call.q.device):
-        return f"comfy-kitchen has no {name} kernel for this device."
+        return f"comfy-kitchen has no {name} kernel for this device. On NVIDIA cards it needs PyTorch for CUDA 13."
+    if call.q.itemsize != 2:  # comfy-kitchen would fall back on its slow reference
+        return f"{name} is tried only on float16 and bfloat16."
     if (dim := call.q.shape[3]) != RIVAL_HEAD_DIM:
         return f"{name} is tried only on heads of {RIVAL_HEAD_DIM}, and these are of {dim}."
     if call.mask is not None or call.q.shape != call.k.shape:

@@ -1,6 +1,7 @@
 """Attention Benchmark, on tiny models of every family and through a real server."""
 
 import dataclasses
+import gc
 import math
 
 import pytest
@@ -12,6 +13,7 @@ from attention_backends.nodes.benchmark import contender, node
 from attention_backends.nodes.benchmark.measure import Measurement
 from attention_backends.nodes.benchmark.shape import AttentionShape, attention_shape
 from patching import adaptive_settings, build, settings, with_override
+from short_memory import limited_memory, take_all_memory
 
 CPU = torch.device("cpu")
 SMALL = AttentionShape(batch=1, heads=2, head_dim=32, grid_thw=(5, 7, 9), dtype=torch.float32)
@@ -191,18 +193,17 @@ def test_the_time_of_tiles_holds_their_share_of_choosing_windows(quick, monkeypa
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_row_that_fails_or_runs_out_of_memory_says_so_and_the_others_go_on(place, quick, monkeypatch):
-    """The memory is really asked for, and no machine has it."""
-    failures = {
-        "greedy": lambda call: torch.empty(2**50, dtype=torch.uint8, device=call.q.device),
-        "broken": lambda call: 1 / 0,
-    }
-    for name, compute in failures.items():
+    for name, compute in {"greedy": take_all_memory, "broken": lambda call: 1 / 0}.items():
         monkeypatch.setitem(BACKENDS, name, dataclasses.replace(BACKENDS["pytorch"], name=name, compute=compute))
     shape = SMALL if place == "cpu" else AttentionShape(1, 12, 128, (21, 30, 52), torch.bfloat16)
-    found = rows(benchmark(shape, torch.empty(0, device=place).device))
+    with limited_memory():
+        table = benchmark(shape, torch.empty(0, device=place).device)
+    print(table)
+    found = rows(table)
     assert found["greedy"].remark == "It ran out of memory."
     assert found["broken"].remark.startswith("It failed: ZeroDivisionError")
     assert found["adaptive_sparse"].measured is not None
+    assert {row.name for row in table.rows if row.has_failed} == {"greedy", "broken"}
 
 
 def test_progress_is_shown_and_cancel_stops_before_the_next_call(quick, monkeypatch):
@@ -242,14 +243,19 @@ def test_a_server_survives_a_cancelled_benchmark(server):
     assert server.run(benchmark_prompt("3,8,8"))["status"]["status_str"] == "success"
 
 
+def allocated():
+    gc.collect()  # a compiler's frames may still hold the tensors of a first launch
+    return torch.cuda.memory_allocated()
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_at_wan_480p(device, quick):
     shape = AttentionShape(1, 12, 128, (21, 30, 52), torch.bfloat16)
     benchmark(shape, device)  # leaves behind the workspaces of cuBLAS, which are not ours
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     table = benchmark(shape, device)
     print(table)
-    assert torch.cuda.memory_allocated() == before
+    assert allocated() <= before
     measured = figures(table)
     assert {"ComfyUI", "flash", "pytorch", "neuron_bmm", "sliding_tile", "adaptive_sparse"} <= measured.keys()
     assert ("triton_amd" if torch.version.hip else "triton_nvidia") in measured

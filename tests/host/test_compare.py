@@ -11,7 +11,9 @@ import random_models
 import reference
 from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.nodes.benchmark import comparison
+from attention_backends.nodes.benchmark.contender import RIVALS
 from patching import adaptive_settings, build, patch, settings, with_override
+from short_memory import limited_memory, take_all_memory
 
 SIZE = (3, 24, 28)  # 504 tokens
 SPARSE = {"start_percent": 0.0, "min_tokens": 300}
@@ -131,14 +133,18 @@ def test_kitchens_methods_are_found_by_their_keywords(reports, monkeypatch):
         asked.add((topk_ratio, token_aug))
         return reference.attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).to(q.dtype)
 
-    tiny = build("wan_t2v")
+    tiny = build("wan_t2v", dtype=torch.bfloat16)
     for name, function in {"sol_attn": sol_attn, "sol_attn_is_available": lambda device: True}.items():
         monkeypatch.setattr(f"comfy_kitchen.{name}", function, raising=False)
     tiny.sample(patch(tiny.model, compare=True))
     rows = rows_of(reports[0])
     assert asked == {(density, 256) for density in comparison.RIVAL_DENSITIES}
-    assert rows["Sol-Attn 0.1"]["error"] < 1e-4
+    assert rows["Sol-Attn 0.1"]["error"] < 1e-2
     assert rows["Spark-Attn"]["note"] == "Not run. Spark-Attn needs a newer comfy-kitchen. Update ComfyUI."
+
+    tiny = build("wan_t2v")
+    tiny.sample(patch(tiny.model, compare=True))
+    assert "only on float16 and bfloat16" in rows_of(reports[1])["Sol-Attn"]["note"]
 
 
 def test_the_report_times_sparse_and_dense_calls_apart(reports, monkeypatch):
@@ -155,13 +161,12 @@ def test_the_report_times_sparse_and_dense_calls_apart(reports, monkeypatch):
 
 
 def compare_beside_a_greedy_row(model, grid, reports, monkeypatch):
-    """The memory is really asked for, and no machine has it. Returns the rows."""
-    add_backend(monkeypatch, "greedy", lambda call: torch.empty(2**50, dtype=torch.uint8, device=call.q.device))
+    """Returns the rows."""
+    add_backend(monkeypatch, "greedy", take_all_memory)
     chosen = adaptive_settings(max_error=0.0, by_step="1: dense", unique_id="1", min_tokens=math.prod(grid))
-    plain, compared = (
-        random_models.sample_wan(patch(model, "adaptive_sparse", strict=True, settings=chosen, compare=each), grid, 3)
-        for each in (False, True)
-    )
+    models = (patch(model, "adaptive_sparse", strict=True, settings=chosen, compare=each) for each in (False, True))
+    with limited_memory():
+        plain, compared = (random_models.sample_wan(each, grid, 3) for each in models)
     print(
         reports[1]["text"],
         *(f"{name}: {row['figures']} {row['note']}" for name, row in rows_of(reports[1]).items()),
@@ -183,12 +188,12 @@ def test_a_row_that_runs_out_of_memory_leaves_the_run_and_the_others_alone(repor
 
 @pytest.mark.gpu
 def test_on_a_gpu_at_wan_480p(reports, monkeypatch):
-    import comfy_kitchen
-
     model = random_models.build("WAN21_T2V", random_models.wan_config(12), torch.bfloat16)
     rows = compare_beside_a_greedy_row(model, (21, 30, 52), reports, monkeypatch)
     assert rows["flash"]["error"] < 0.02
     assert None not in reports[0]["runs"][0]["times"].values()
-    if "key_order_from" in getattr(comfy_kitchen, "sol_attn", patch).__code__.co_varnames:
-        assert rows["Sol-Attn 0.1"]["seconds"] > 0
-        assert rows["Spark-Attn 0.1"]["seconds"] > 0
+    for rival in RIVALS:
+        if rival in rows:  # the one row of a method that cannot run
+            assert "comfy-kitchen" in rows[rival]["note"]
+        else:
+            assert rows[f"{rival} 0.1"]["seconds"] > 0
