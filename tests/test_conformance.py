@@ -15,7 +15,7 @@ import simulated_ascend
 import simulated_eight_bit
 import simulated_flash
 from attention_backends.backends.contract import BackendError
-from attention_backends.backends.dense import functions, kitchen_int8, neuron_bmm, npu, pytorch, sage
+from attention_backends.backends.dense import eight_bit_library, functions, kitchen_int8, neuron_bmm, npu, pytorch
 from attention_backends.backends.dense.table import BACKENDS
 from dense_cases import CASES, MAY_DECLINE, VARLEN_CASES, Case, assert_close
 
@@ -62,8 +62,7 @@ def subject(request, device, monkeypatch):
         for module, limit in ((pytorch, "SMALL_SCORES"), (neuron_bmm, "MAX_SCORES"), (npu, "MAX_MASKED_SCORES")):
             monkeypatch.setattr(module, limit, 2000)
         monkeypatch.setattr(kitchen_int8, "MAX_BUILT_MASK", 2000)
-        for module in (kitchen_int8, sage):
-            monkeypatch.setattr(module, "MAX_LAUNCH_ELEMENTS", 2000)
+        monkeypatch.setattr(eight_bit_library, "MAX_LAUNCH_ELEMENTS", 2000)
     with ExitStack() as stack:
         if "math" in setup:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))

@@ -9,7 +9,7 @@ import torch
 import reference
 from attention_backends.backends import BackendError, attention
 from attention_backends.backends.checks import make_call
-from attention_backends.backends.dense import auto, sage
+from attention_backends.backends.dense import auto, eight_bit_library, sage
 from attention_backends.backends.dense.table import BACKENDS
 from dense_cases import Case
 from simulated_eight_bit import kitchen, machine, sage_1, sage_2
@@ -74,3 +74,33 @@ def test_sage_launches_again_only_where_its_padding_would_matter(package, keys, 
         monkeypatch.setattr(sage, "_launch", lambda *arguments: seen.append(1) or launch(*arguments))
         attention(q, k, v, backend="sage")
     assert len(seen) == launches
+
+
+@pytest.mark.parametrize("mask_axes", [None, "b11k"])
+@pytest.mark.parametrize(("name", "module", "function"), LIBRARIES)
+def test_a_library_gets_a_few_heads_at_a_time(name, module, function, mask_axes, monkeypatch):
+    q, k, v, options = Case(queries=128, keys=128, dim=64, mask_axes=mask_axes).arguments(CPU)
+    with machine(kitchen() | sage_2()):
+        whole, launch, seen = attention(q, k, v, backend=name, **options), getattr(sys.modules[module], function), []
+        setattr(sys.modules[module], function, lambda *x, **named: seen.append(x[0].numel()) or launch(*x, **named))
+        monkeypatch.setattr(eight_bit_library, "MAX_LAUNCH_ELEMENTS", 128 * 64)
+        assert reference.relative_error(attention(q, k, v, backend=name, **options), whole) < 1e-3
+    assert set(seen) == {128 * 64}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("name", ["kitchen_int8", "sage"])
+def test_the_real_librarys_copies_stay_under_1_gib_at_720p(name, is_masked, device):
+    """The 8-bit copies of all heads would alone take 1.1 GiB."""
+    if reason := BACKENDS[name].unavailable(device):
+        pytest.skip(reason)
+    q, k, v = torch.randn(3, 1, 75_600, 40, 128, dtype=torch.bfloat16, device=device).transpose(2, 3)
+    mask = torch.arange(75_600, device=device) < 75_500 if is_masked else None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    got = attention(q, k, v, backend=name, mask=mask)
+    assert torch.cuda.max_memory_allocated() - before - got.nbytes < 2**30
+    keys = slice(75_500 if is_masked else None)
+    want = reference.attention(q[:, -2:, -64:], k[:, -2:, keys], v[:, -2:, keys])
+    assert reference.relative_error(got[:, -2:, -64:], want) < BACKENDS[name].tolerance

@@ -1,4 +1,4 @@
-"""What the backends that call an 8-bit library share: its limits, its trial launch, and offsets that fit 32 bits."""
+"""What the backends that call an 8-bit library share: its limits, its trial launch, and launches of a bounded size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,12 +7,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .. import chunks
 from ..contract import Call
 from ..kernels.support import failed_trial, trial_call
 from ..refusals import dtype_name, not_inference_in, one_line
 from . import installed_kernels
 from .backend import Backend
 from .pytorch import PYTORCH
+
+MAX_LAUNCH_ELEMENTS = 2**26  # of q or k. A launch holds up to five times as many in copies
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,14 @@ def _trial(
 
 def padded_width(call: Call, widths: tuple[int, ...]) -> int:
     return next(width for width in widths if width >= call.q.shape[3])
+
+
+def in_launches(call: Call, attend: chunks.Attend, widths: tuple[int, ...]) -> Tensor:
+    """A few heads at a time, so that the 8-bit copies add little to the memory that exact attention needs."""
+    per_head = max(call.q.shape[2], call.k.shape[2]) * padded_width(call, widths)
+    heads = min(max(1, MAX_LAUNCH_ELEMENTS // per_head), chunks.MAX_LAUNCH_BATCH)
+    rows = max(1, heads // call.q.shape[1])
+    return chunks.by_batch(call, lambda part: chunks.by_heads(part, attend, heads), rows)
 
 
 def addressable(x: Tensor) -> Tensor:

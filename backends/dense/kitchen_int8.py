@@ -9,10 +9,9 @@ from .. import chunks
 from ..contract import Call
 from ..kernels.launch import on_device
 from ..masks import HIDDEN_BELOW, blind_rows, peak_at_zero
-from .eight_bit_library import EightBitLibrary, addressable, padded_width
+from .eight_bit_library import EightBitLibrary, addressable, in_launches
 
 WIDTHS = (64, 128, 256)
-MAX_LAUNCH_ELEMENTS = 2**30
 MAX_BUILT_MASK = 2**26  # entries, in float32
 
 
@@ -46,20 +45,13 @@ def _launch(call: Call) -> Tensor:
     return output if mask is None else output.masked_fill_(blind_rows(mask), 0.0)
 
 
-def _attend_batch(call: Call) -> Tensor:
+def _attend_heads(call: Call) -> Tensor:
     mask, has_alibi = call.mask, call.alibi_slopes is not None
     copies_rows = mask is not None and mask.is_floating_point() and call.has_query_mask
     if not (copies_rows or call.causal or has_alibi):
         return _launch(call)
     heads_per_mask = 1 if has_alibi or (mask is not None and mask.shape[1] > 1) else call.q.shape[1]
     return chunks.in_query_blocks(call, _launch, MAX_BUILT_MASK * heads_per_mask)
-
-
-def _attend(call: Call) -> Tensor:
-    _, heads, queries, _ = call.q.shape
-    elements = heads * max(queries, call.k.shape[2]) * padded_width(call, WIDTHS)
-    rows = min(MAX_LAUNCH_ELEMENTS // elements, chunks.MAX_LAUNCH_BATCH // heads)
-    return chunks.by_batch(call, _attend_batch, max(1, rows))
 
 
 KITCHEN_INT8 = EightBitLibrary(
@@ -69,7 +61,7 @@ KITCHEN_INT8 = EightBitLibrary(
     load=_functions,
     lacks_gpu=_lacks_gpu,
     lacks_call=lambda call: None,
-    attend=_attend,
+    attend=lambda call: in_launches(call, _attend_heads, WIDTHS),
     describe=lambda call: "comfy-kitchen's 8-bit attention",
     widths=WIDTHS,
     trial_tokens=1100,  # above 1024 keys it takes the kernel that large calls get

@@ -19,11 +19,10 @@ from ..kernels.support import failed_trial
 from ..masks import hidden_and_soft
 from ..torch_modes import is_capturing_graph
 from . import installed_kernels
-from .eight_bit_library import EightBitLibrary, addressable, padded_width
+from .eight_bit_library import EightBitLibrary, addressable, in_launches, padded_width
 
 WIDTHS = (64, 128)
 KEY_BLOCK = 64
-MAX_LAUNCH_ELEMENTS = 2**26  # a launch holds about five copies of its keys
 HARMLESS_PADDING = 0.015  # as a share of the keys, which bounds its share of the weight
 LARGEST_VALUE_EXPONENT = 8  # so that the sum over a block of keys fits float16
 
@@ -96,27 +95,23 @@ def _attend_heads(call: Call) -> Tensor:
     return output.mul_(units.repeat_interleave(call.heads_per_kv, 1))
 
 
-def _attend_unmasked(call: Call) -> Tensor:
-    per_head = max(call.q.shape[2], call.k.shape[2]) * padded_width(call, WIDTHS)
-    heads = min(max(1, MAX_LAUNCH_ELEMENTS // per_head), chunks.MAX_LAUNCH_BATCH)
-    rows = max(1, heads // call.q.shape[1])
-    return chunks.by_batch(call, lambda part: chunks.by_heads(part, _attend_heads, heads), rows)
-
-
 def _attend_visible_keys(call: Call) -> Tensor:
     """For rows of the batch that share their mask."""
     assert call.mask is not None
     visible = (~hidden_and_soft(call.mask)[0]).flatten().expand(call.k.shape[2]).nonzero()[:, 0]
     if not len(visible):
         return call.new_output().zero_()
-    if len(visible) < call.k.shape[2]:
-        call = replace(call, k=call.k[:, :, visible], v=call.v[:, :, visible])
-    return _attend_unmasked(replace(call, mask=None))
+    kept = visible if len(visible) < call.k.shape[2] else slice(None)
+
+    def attend(heads: Call) -> Tensor:
+        return _attend_heads(replace(heads, k=heads.k[:, :, kept], v=heads.v[:, :, kept], mask=None))
+
+    return in_launches(call, attend, WIDTHS)
 
 
 def _attend(call: Call) -> Tensor:
     if call.mask is None:
-        return _attend_unmasked(call)
+        return in_launches(call, _attend_heads, WIDTHS)
     return _attend_visible_keys(call) if len(call.mask) == 1 else chunks.by_batch(call, _attend_visible_keys, 1)
 
 

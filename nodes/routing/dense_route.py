@@ -36,7 +36,8 @@ class Decision:
 
     def attend(self, call: HostCall) -> Tensor:
         q, k, v = call.q.as_strided(*self.q), call.k.as_strided(*self.k), call.v.as_strided(*self.v)
-        if self.is_plain_sdpa and starts_aligned(q, k, v) and not is_autocasting("cuda" if q.is_cuda else q.device.type):
+        device_type = "cuda" if q.is_cuda else q.device.type
+        if self.is_plain_sdpa and starts_aligned(q, k, v) and not is_autocasting(device_type):
             return scaled_dot_product_attention(q, k, v, scale=self.scale)
         return self.backend.attend(Call(q, k, v, self.scale))
 
