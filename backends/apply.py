@@ -20,8 +20,10 @@ from .patching.denoisers import Denoiser, Inputs, denoisers_of
 from .patching.module_run import Choice, DenoiserCall, ModuleRun
 from .patching.step_clocks import CallClock, Moment, SchedulerClock
 from .sliding_tile.strategy import Strategy
-from .sparse.running_layer import RunningLayer, between_graphs
+from .sparse.method import IN_A_GRAPH
+from .sparse.running_layer import RunningLayer, between_graphs, uncompiled
 from .sparse_methods import SPARSE_RUNS
+from .torch_modes import is_capturing_graph
 
 NOT_CALLED = "The patched model has not been called. Call the module itself: its forward method skips the patch."
 NO_STEP = (
@@ -32,6 +34,7 @@ _NEED_A_SCHEDULE = {"start_percent": 0.0, "end_percent": 1.0, "by_step": ""}  # 
 _SETTING_TYPES: list[tuple[set[str], Any, str]] = [
     ({"density", "max_error", "start_percent", "end_percent"}, Real, "a number, such as 0.2"),
     ({"min_tokens", "text_length"}, Integral, "a whole number"),
+    ({"eight_bit", "qk_8bit"}, bool, "True or False"),
     ({"by_step"}, str, "text, such as '1-2: 0.5; last: dense'"),
     ({"dense_layers"}, str, "text, such as '0, 38-39'"),
     ({"strategy"}, Strategy | None, "the result of load_strategy()"),
@@ -163,30 +166,33 @@ class AppliedPatch:
         self.remove()
 
     def _before(self, denoiser: Denoiser, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._hooks:  # a compiled graph may outlive them
+        # A compiled graph may outlive the hooks, and a copy of the module gets them too.
+        if not self._hooks or uncompiled(module) is not denoiser.network:
             return
         self._interception.end_interrupted()
         inputs, thread = denoiser.inputs(args, kwargs), self._thread
-        moment = self._moment(denoiser, inputs)
+        is_recorded = is_capturing_graph()  # then nothing may be read from the device, not even the timestep
+        moment = None if is_recorded else self._moment(denoiser, inputs)
         if thread.run is None or (moment is not None and moment.starts_run):
             thread.run = ModuleRun(self._choice)
         self._latest = thread.run
         if moment is None and self._choice.method is not None:
-            thread.run.report.warn(NO_STEP)
+            if is_recorded and self._choice.strict:
+                raise BackendError(IN_A_GRAPH)
+            thread.run.report.warn(f"Attention stayed dense. {IN_A_GRAPH}" if is_recorded else NO_STEP)
         call = DenoiserCall(thread.run, denoiser, inputs, moment, self._running)
         self._interception.begin(denoiser, call.attend, call.end)
 
     def _after(self, denoiser: Denoiser, module: Module, args: Any, output: Any) -> None:
         self._interception.finish(denoiser, has_returned=output is not None)
         if output is not None and (run := self._thread.run) is not None:
-            if self._pipeline is None:
-                run.warn_of_no_effect()
-            for notice in [notice for notice in run.report.notices if notice not in self._warned]:
+            for notice in [notice for notice in run.notices() if notice not in self._warned]:
                 self._warned.add(notice)
                 warnings.warn(f"Attention Backend: {notice}", stacklevel=1)
 
     def _moment(self, denoiser: Denoiser, inputs: Inputs) -> Moment | None:
         if self._pipeline is None:
             return self._thread.call_clock.read(inputs)
-        pipeline = calling_pipeline(denoiser.network) or self._pipeline
-        return self._thread.scheduler_clock.read(getattr(pipeline, "scheduler", None), inputs)
+        caller = calling_pipeline(denoiser.network)
+        scheduler = getattr(caller or self._pipeline, "scheduler", None)
+        return self._thread.scheduler_clock.read(scheduler, getattr(caller, "num_timesteps", None), inputs)

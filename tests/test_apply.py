@@ -1,6 +1,9 @@
 """`apply` on bare modules, with wrong arguments, and beside threads, interrupts, offloading and torch.compile."""
 
+import copy
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
@@ -66,6 +69,53 @@ def test_a_bare_module_starts_afresh_when_its_first_timestep_returns():
     assert "Sparse steps: 2 of 2" in patch.report()
 
 
+def test_a_bare_modules_timestep_may_have_another_name():
+    class Native(torch.nn.Module):
+        def forward(self, x, t):
+            return scaled_dot_product_attention(x, x, x)
+
+    module = Native()
+    with apply(module, "adaptive_sparse", **ADAPTIVE, max_error=0):
+        runs = [[module(tokens(t), t) for t in (900, 500)] for _ in range(2)]
+    assert all(map(torch.equal, *runs))
+
+
+def test_a_copy_of_a_patched_denoiser_is_not_patched(tiny, expected):
+    with apply(tiny.pipeline, "adaptive_sparse", **ADAPTIVE) as patch:
+        tiny.pipeline.transformer = copy.deepcopy(tiny.pipeline.transformer)
+        assert tiny.sample().equal(expected[0])
+    assert "has not been called" in patch.report()
+    assert tiny.sample().equal(expected[0])
+
+
+def test_nothing_is_read_from_the_device_while_a_graph_is_captured(monkeypatch):
+    def wait(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    module, inputs = Attention(), (tokens(), torch.tensor([500]))
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.cuda, "is_initialized", lambda: True)
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        capture.setattr(torch.Tensor, "__float__", wait)
+        with apply(module, "adaptive_sparse", **ADAPTIVE), pytest.warns(match="Turn CUDA graphs off"):
+            output = module(*inputs)
+        with apply(module, "adaptive_sparse", strict=True), pytest.raises(BackendError, match="Turn CUDA graphs off"):
+            module(*inputs)
+    torch.testing.assert_close(output, module(*inputs))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_records_a_patched_module():
+    module, x, timestep = Attention(), tokens().cuda().half(), torch.tensor([500], device="cuda")
+    with apply(module):
+        module(x, timestep)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            output = module(x, timestep)
+    x.copy_(tokens(1))
+    graph.replay()
+    torch.testing.assert_close(output, module(x))
+
+
 def test_a_bare_module_says_that_it_has_no_schedule():
     module = Attention()
     with apply(module, "adaptive_sparse", **ADAPTIVE, by_step="1: dense"), pytest.warns(match="by_step did nothing"):
@@ -100,6 +150,37 @@ def test_a_call_that_cannot_be_sparse_is_exact_and_the_report_says_why(x, option
     torch.testing.assert_close(output, stock)
     assert output.requires_grad == x.requires_grad
     assert reason in patch.report()
+
+
+def test_a_warning_of_no_effect_leaves_the_report_once_a_call_was_sparse():
+    module = Attention()
+    with apply(module, "adaptive_sparse", **ADAPTIVE) as patch:
+        with pytest.warns(match="No call was sparse"):
+            module(tokens()[:, :, :100])
+        module(tokens())
+    assert "No call was sparse" not in patch.report()
+
+
+def test_training_behind_a_frozen_layer_gets_the_stock_gradients(tiny):
+    denoiser = tiny.pipeline.transformer.requires_grad_(False)
+    weight = next(denoiser.blocks[0].ffn.parameters()).requires_grad_()
+    inputs = torch.randn(1, 4, 4, 24, 32), torch.tensor([500]), tiny.inputs["prompt_embeds"]
+    denoiser.enable_gradient_checkpointing()
+    (stock,) = torch.autograd.grad(denoiser(*inputs).sample.sum(), weight)
+    with apply(denoiser, "adaptive_sparse", **ADAPTIVE), pytest.warns(match="needs gradients"):
+        assert torch.autograd.grad(denoiser(*inputs).sample.sum(), weight)[0].equal(stock)
+
+
+@pytest.mark.parametrize("backend", ["auto", *SPARSE_RUNS])
+def test_a_removed_patch_keeps_its_report_and_not_the_model(backend):
+    tiny = build(tiny_pipelines.wan)
+    with apply(tiny.pipeline, backend, **{} if backend == "auto" else ADAPTIVE) as patch:
+        tiny.sample(num_inference_steps=2)
+    denoiser = weakref.ref(tiny.pipeline.transformer)
+    del tiny
+    gc.collect()
+    assert denoiser() is None
+    assert "16 calls" in patch.report()
 
 
 def test_strict_raises_for_such_a_call_and_leaves_no_mode_behind():
@@ -138,6 +219,7 @@ def test_attention_that_the_patch_never_saw_gets_a_warning(tiny):
         ("adaptive_sparse", {"windows": "3,3,3"}, "Its settings are density"),
         ("adaptive_sparse", {"density": 2}, "not a share"),
         ("adaptive_sparse", {"density": "0.2"}, "density is a str. Pass a number"),
+        ("adaptive_sparse", {"eight_bit": "off"}, "eight_bit is a str. Pass True or False"),
         ("adaptive_sparse", {"dense_layers": [0]}, "dense_layers is a list. Pass text"),
         ("adaptive_sparse", {"dense_layers": "2"}, "has 2 layers"),
         ("sliding_tile", {"far_tiles": "keep"}, "'summarize' or 'drop'"),

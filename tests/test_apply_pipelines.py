@@ -1,5 +1,6 @@
 """`apply` on real diffusers pipelines of every family."""
 
+import copy
 import math
 from contextlib import nullcontext
 from functools import cache
@@ -116,11 +117,49 @@ def test_steps_follow_any_scheduler(name):
     assert "Sparse steps: 2 of 4, from 2 to 3" in report
 
 
+def test_steps_follow_timesteps_of_the_users_own():
+    tiny = build(tiny_pipelines.sdxl, scheduler=diffusers.DDPMScheduler)
+    inputs = {"num_inference_steps": None, "timesteps": [900, 500, 100]}
+    assert changed_steps(tiny, "adaptive_sparse", 3, inputs, **ADAPTIVE)[0] == [2, 3]
+
+
 def test_image_to_image_counts_its_own_steps_and_the_whole_schedules_percents():
     tiny = build(tiny_pipelines.sdxl, kind=diffusers.StableDiffusionXLImg2ImgPipeline)
     inputs = {"image": torch.randn(1, 4, 48, 64), "strength": 0.5, "num_inference_steps": 8}
     steps, _ = changed_steps(tiny, "adaptive_sparse", inputs=inputs, **ADAPTIVE, by_step="2: dense")
     assert steps == [1, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["EulerDiscrete", "DDIM"])
+def test_a_run_that_stops_for_a_refiner_has_a_last_step_of_its_own(name):
+    tiny = build(tiny_pipelines.sdxl, scheduler=getattr(diffusers, f"{name}Scheduler"))
+    inputs = {"denoising_end": 0.8}
+    steps, report = changed_steps(tiny, "adaptive_sparse", 3, inputs, **ADAPTIVE, by_step="last: dense")
+    assert steps == [2]
+    assert "stopped early" not in report
+    with apply(tiny.pipeline, "adaptive_sparse"), pytest.warns(match="fewer than min_tokens"):
+        tiny.sample(**inputs)
+
+
+def test_steps_are_followed_where_a_pipeline_steps_a_copy_of_its_scheduler():
+    tiny = build(tiny_pipelines.wan)
+    scheduler, copies = tiny.pipeline.scheduler, {}
+
+    def step_a_copy(*arguments, **keywords):
+        return type(scheduler).step(copies.setdefault(0, copy.copy(scheduler)), *arguments, **keywords)
+
+    scheduler.step = step_a_copy
+    assert changed_steps(tiny, "adaptive_sparse", **ADAPTIVE, by_step="last: dense")[0] == [2, 3]
+
+
+def test_a_run_whose_guidance_ends_early_still_warns_of_no_effect():
+    def end_guidance(pipeline, step, timestep, tensors):
+        pipeline._guidance_scale = 5.0 if step < STEPS - 2 else 1.0
+        return tensors
+
+    tiny, _ = with_stock(tiny_pipelines.wan)
+    with apply(tiny.pipeline, "adaptive_sparse"), pytest.warns(match="fewer than min_tokens"):
+        tiny.sample(callback_on_step_end=end_guidance)
 
 
 @pytest.mark.parametrize("family", VIDEO)

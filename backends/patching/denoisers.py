@@ -5,8 +5,10 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from ..sparse.model_call import ExpectedSequence, ModelSize
@@ -131,6 +133,10 @@ class Denoiser:
         """In the order of the model's own parameters."""
         given = dict(zip(self._parameters, args, strict=False), **kwargs)
         return {name: given[name] for name in self._parameters if name in given} | given
+
+    def records_gradients(self, inputs: Inputs) -> bool:
+        values = chain(inputs.values(), self.network.parameters())
+        return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in values)
 
     def tokens(self, inputs: Inputs) -> Tokens:
         try:

@@ -1,6 +1,7 @@
 """One sampling run of a patched target, and each call of a denoiser within it."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -22,9 +23,10 @@ from ..sparse.run_times import TIMED_TOKENS
 from ..sparse.running_layer import RunningLayer
 from ..sparse.sparse_settings import SparseSettings
 from ..stopwatch import Stopwatch
+from ..torch_modes import is_capturing_graph
 from .context_parallel import exchanged_places, ulysses_ranks
-from .denoisers import Denoiser, Inputs
-from .sdpa_call import SdpaCall
+from .denoisers import Denoiser, Inputs, Tokens
+from .sdpa_call import NEEDS_GRADIENTS, SdpaCall
 from .step_clocks import Moment, stacked_prompts
 
 SDPA = "the model's own call"
@@ -54,9 +56,10 @@ class ModuleRun:
         for notice in choice.notices:
             self.report.warn(notice)
         self.is_finished = True
-        self.most_keys: dict[Denoiser, int] = {}
+        # Denoisers go by name, since the report outlives the patch and must not keep their weights alive.
+        self.most_keys: Counter[str] = Counter()
         # What a method learns of one denoiser's layers says nothing of another's.
-        self._sparse: dict[Denoiser, SparseRun[Any]] = {}
+        self._sparse: dict[str, SparseRun[Any]] = {}
         self._guidance = Guidance()
         self._step = 0
         self._passes = self._passes_before = 0  # in this step, and in the one before
@@ -73,19 +76,18 @@ class ModuleRun:
         self._passes += 1
         if choice.method is None:
             return None
-        if denoiser not in self._sparse:
-            self._sparse[denoiser] = choice.method(choice.settings, moment.schedule, self.report, choice.strict)
+        if denoiser.name not in self._sparse:
+            self._sparse[denoiser.name] = choice.method(choice.settings, moment.schedule, self.report, choice.strict)
         for run in self._sparse.values():
             run.schedule = moment.schedule
         # In diffusers the positive prompt is the first to be run, and the last of a batch.
-        roles = [self._guidance.role(denoiser) for _ in range(stacked_prompts(inputs))]
+        roles = [self._guidance.role(denoiser.name) for _ in range(stacked_prompts(inputs))]
         prompts = [Prompt((self._passes, place), role.leads, role) for place, role in enumerate(roles)]
-        return self._sparse[denoiser].start(replace(model_call, prompts=tuple(reversed(prompts))))
+        return self._sparse[denoiser.name].start(replace(model_call, prompts=tuple(reversed(prompts))))
 
     def end_step_if_last(self, moment: Moment) -> None:
         """Frees the memory before the VAE needs it."""
         if moment.steps_left == 0 and self._passes >= self._passes_before:
-            self.warn_of_no_effect()
             release_memory()
             if self._passes_before:
                 self.release()
@@ -95,23 +97,27 @@ class ModuleRun:
 
     def summary(self) -> Summary:
         facts = [
-            Fact(", ".join(filter(None, (denoiser.name * (len(self._sparse) > 1), fact.topic))), fact.finding)
-            for denoiser, run in list(self._sparse.items())
+            Fact(", ".join(filter(None, (name * (len(self._sparse) > 1), fact.topic))), fact.finding)
+            for name, run in list(self._sparse.items())
             for fact in run.facts()
         ]
         errors = [error for run in list(self._sparse.values()) if (error := run.mean_error) is not None]
-        return self.report.summary(self.choice.name, self.is_finished, *facts, error=fmean(errors) if errors else None)
+        error = fmean(errors) if errors else None
+        summary = self.report.summary(self.choice.name, self.is_finished, *facts, error=error)
+        return replace(summary, notices=self.notices())
 
-    def warn_of_no_effect(self) -> None:
+    def notices(self) -> tuple[str, ...]:
+        """A bare module's run may always go on, so having had no effect is judged anew each time."""
+        why = self._why_no_effect() if self.is_finished and self.report.calls else None
+        return *self.report.notices, *filter(None, [why])
+
+    def _why_no_effect(self) -> str | None:
         report, runs = self.report, list(self._sparse.values())
-        if not report.calls:
-            return
         if self.choice.name in BACKENDS and report.calls_to(SDPA) == report.calls.total():
-            report.warn(f"{self.choice.name} could take none of this model's calls. The report gives the reasons.")
-        if runs and not any(run.sparse_steps for run in runs):
-            run = max(runs, key=lambda run: run.reached_schedule)
-            if why := run.why_never_sparse(f"its self-attention {NOT_SEEN}"):
-                report.warn(why)
+            return f"{self.choice.name} could take none of this model's calls. The report gives the reasons."
+        if not runs or any(run.sparse_steps for run in runs):
+            return None
+        return max(runs, key=lambda run: run.reached_schedule).why_never_sparse(f"its self-attention {NOT_SEEN}")
 
 
 class DenoiserCall:
@@ -120,13 +126,14 @@ class DenoiserCall:
     ) -> None:
         """Without a moment, the call is dense."""
         self._run, self._denoiser, self._moment, self._running = run, denoiser, moment, running
-        self._tokens = tokens = denoiser.tokens(inputs)
+        self._tokens = tokens = Tokens() if is_capturing_graph() else denoiser.tokens(inputs)
         self._ranks = ulysses_ranks(denoiser.network) if run.choice.method else ALONE
         self._sparse: SparsePass[Any] | None = None
         if moment is not None:
             model_call = ModelCall(denoiser.size, tokens.sequence, tokens.doubt, moment.sigma, (), self._ranks)
             self._sparse = run.start_sparse(denoiser, moment, model_call, inputs)
-        run.most_keys.setdefault(denoiser, 0)
+        # Checkpointing repeats a block's calls without the patch, also those that need no gradient themselves.
+        self._refusal = NEEDS_GRADIENTS if denoiser.records_gradients(inputs) else None
         self._sparse_calls = 0
         self._watch: Stopwatch | None = None
         if (tensor := next((x for x in inputs.values() if isinstance(x, Tensor)), None)) is not None:
@@ -142,9 +149,9 @@ class DenoiserCall:
         return output
 
     def _answer(self, call: SdpaCall) -> Tensor:
-        most_keys, reason = self._run.most_keys, ""
-        most_keys[self._denoiser] = max(most_keys[self._denoiser], call.k.size(-2) if not call.k.is_nested else 1)
-        if (refusal := call.why_only_sdpa()) is not None:
+        most_keys, name, reason = self._run.most_keys, self._denoiser.name, ""
+        most_keys[name] = max(most_keys[name], call.k.size(-2) if not call.k.is_nested else 1)
+        if (refusal := self._refusal or call.why_only_sdpa()) is not None:
             return self._leave_to_sdpa(call, refusal)
         if self._sparse is not None:
             self._note_exchange(call)
@@ -166,7 +173,7 @@ class DenoiserCall:
         if self._sparse is not None:
             self._sparse.finish()
         # Cross-attention or a text refiner may still have reached it.
-        if run.most_keys[denoiser] < (math.prod(sequence.grid_thw) if sequence else 1):
+        if run.most_keys[denoiser.name] < (math.prod(sequence.grid_thw) if sequence else 1):
             run.report.warn(f"The attention of {denoiser.name} {NOT_SEEN}")
         if self._moment is not None:
             run.end_step_if_last(self._moment)

@@ -10,6 +10,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from ..checks import make_call
 from ..contract import Call
 
+NEEDS_GRADIENTS = "it needs gradients. Use torch.no_grad()"
+
 
 @dataclass
 class SdpaCall:
@@ -49,7 +51,7 @@ class SdpaCall:
         if any(x.is_nested or x.ndim != 4 for x in tensors):
             return "its tensors are not (batch, heads, tokens, dim)"
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return "it needs gradients. Use torch.no_grad()"
+            return NEEDS_GRADIENTS
         if self.q.shape[1] != self.k.shape[1] and not self.enable_gqa:
             return "its heads are broadcast"
         return "it has dropout" if self.dropout else None

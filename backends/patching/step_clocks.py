@@ -14,6 +14,7 @@ from ..sparse.schedule import Schedule
 from .denoisers import Inputs
 
 MOST_PROMPTS = 4
+_TIMESTEP_NAMES = ("timestep", "timesteps", "t", "sigma", "sigmas")
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ def _latent(inputs: Inputs) -> Tensor | None:
 
 
 def _timestep(inputs: Inputs) -> float | None:
-    timestep = inputs.get("timestep")
-    if isinstance(timestep, Tensor):
+    timestep = next((inputs[name] for name in _TIMESTEP_NAMES if name in inputs), None)
+    if isinstance(timestep, Tensor) and timestep.numel():
         return float(timestep.max())
     return float(timestep) if isinstance(timestep, int | float) else None
 
@@ -55,33 +56,39 @@ class SchedulerClock:
         self._timesteps: Any = None  # every run gets a new tensor
         self._distinct: list[float] = []  # second-order schedulers repeat them
         self._first = self._latest = 0
+        self._is_unscaled = False  # the model is given the scheduler's own timesteps
 
-    def read(self, scheduler: Any, inputs: Inputs) -> Moment | None:
-        """None where the scheduler is not running."""
+    def read(self, scheduler: Any, taken: int | None, inputs: Inputs) -> Moment | None:
+        """None where the scheduler is not running. Of its timesteps, so many are `taken`, if the pipeline tells."""
         timesteps = getattr(scheduler, "timesteps", None)
-        if timesteps is None or getattr(scheduler, "num_inference_steps", None) is None:
+        if timesteps is None or not (taken or getattr(scheduler, "num_inference_steps", None)):
             return None
-        is_new = timesteps is not self._timesteps
-        distinct = list(dict.fromkeys(torch.as_tensor(timesteps).tolist())) if is_new else self._distinct
-        if hasattr(scheduler, "step_index"):
-            order = getattr(scheduler, "order", 1)
-            steps = math.ceil(len(timesteps) / order)
-            # Until its first step, a scheduler knows at most where it will begin.
-            index = scheduler.step_index
-            index = (getattr(scheduler, "begin_index", None) or 0) if index is None else index
-            if index >= len(timesteps):
-                return None
-            place = index // order
-        elif (timestep := _timestep(inputs)) is not None and distinct:
-            steps = len(distinct)
-            place = min(range(steps), key=lambda each: abs(distinct[each] - timestep))
-        else:
+        if is_new := timesteps is not self._timesteps:
+            self._distinct = list(dict.fromkeys(torch.as_tensor(timesteps).tolist()))
+            self._is_unscaled = _timestep(inputs) in self._distinct[:1]
+        if (place := self._place(scheduler, inputs)) is None:
             return None
         if starts_run := is_new or place < self._latest:
-            self._timesteps, self._distinct, self._first = timesteps, distinct, place
+            self._timesteps, self._first = timesteps, place
         self._latest = place
-        sigmas = [1 - each / steps for each in range(self._first, steps + 1)]
-        return Moment(Schedule(sigmas, lambda percent: 1 - percent), 1 - place / steps, starts_run, steps - 1 - place)
+        order = getattr(scheduler, "order", 1)
+        steps = math.ceil(len(timesteps) / order) if hasattr(scheduler, "step_index") else len(self._distinct)
+        end = self._first + math.ceil((taken or 0) / order)  # SDXL stops early for a refiner
+        end = end if place < end < steps else steps
+        sigmas = [1 - each / steps for each in range(self._first, end + 1)]
+        return Moment(Schedule(sigmas, lambda percent: 1 - percent), 1 - place / steps, starts_run, end - 1 - place)
+
+    def _place(self, scheduler: Any, inputs: Inputs) -> int | None:
+        """Among all the scheduler's steps, from 0."""
+        index, order = getattr(scheduler, "step_index", None), getattr(scheduler, "order", 1)
+        if index is not None:
+            return index // order if index < len(scheduler.timesteps) else None
+        # It has yet to step, or it never will: SkyReels steps copies of it. Some schedulers keep no count at all.
+        if hasattr(scheduler, "step_index") and not self._is_unscaled:
+            return (getattr(scheduler, "begin_index", None) or 0) // order
+        if (timestep := _timestep(inputs)) is None:
+            return None
+        return min(range(len(self._distinct)), key=lambda each: abs(self._distinct[each] - timestep), default=None)
 
 
 class CallClock:

@@ -46,7 +46,7 @@ class RunningLayer(threading.local):
     """Each thread has its own answer."""
 
     def __init__(self) -> None:
-        self._entered: list[int] = []
+        self._entered: list[int | None] = []
 
     @property
     def number(self) -> int | None:
@@ -68,7 +68,7 @@ class RunningLayer(threading.local):
         # Traced, these would keep the number of the first block that was compiled.
         @between_graphs
         def enter(module: Module, inputs: Any) -> None:
-            self._entered.append(numbers[module])
+            self._entered.append(numbers.get(module))  # a copy of a module has its hooks too
 
         @between_graphs
         def leave(module: Module, inputs: Any, output: Any) -> None:
