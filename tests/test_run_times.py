@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_backends.backends import apply
-from attention_backends.backends.sparse.report import Report
+from attention_backends.backends.sparse.report import RUN_AGAIN, Report
 from attention_backends.backends.sparse.run_times import TIMED_TOKENS, Times
 from attention_backends.backends.stopwatch import Stopwatch
 
@@ -46,7 +46,13 @@ def test_a_call_that_compiled_counts_as_time_spent_but_not_as_the_baseline():
 
 
 def test_a_loss_is_called_one():
-    assert report_of([1], [3], 5).summary("x", True).verdict.startswith("Slower than dense attention by 2 s.")
+    verdict = report_of([1], [3], 5).summary("x", True).verdict
+    assert verdict == "Slower than dense attention by 2 s. Use a dense backend at this size."
+
+
+def test_a_loss_that_comes_from_compiling_does_not_advise_a_dense_backend():
+    verdict = report_of([4], [21, 1, 1], 30).summary("x", True).verdict
+    assert verdict == f"Slower than dense attention by 11 s. {RUN_AGAIN}"
 
 
 def test_dense_calls_of_another_size_are_no_baseline():

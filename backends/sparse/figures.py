@@ -1,5 +1,7 @@
 """Times and errors as people read them."""
 
+import math
+
 EIGHT_BIT_ERROR = "8-bit attention, such as Sage, has 1 to 2%"
 
 
@@ -10,6 +12,8 @@ def duration(seconds: float) -> str:
 
 
 def percent(share: float) -> str:
+    if not math.isfinite(share):
+        return "not a number"
     if share < 1e-4:
         return "<0.01%"
     return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%"

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from .figures import duration, percent
 from .run_times import RunTimes, Times
 
+RUN_AGAIN = "Most calls were faster, though. A first run also compiles kernels, so judge by the next."
+
 
 @dataclass(frozen=True)
 class Fact:
@@ -77,7 +79,9 @@ def _verdict(times: Times | None, error: float | None) -> str:
     if times.saved is None:
         return f"Attention took {duration(times.attention)} of {duration(times.model)}{cost}."
     if times.saved < 0:
-        return f"Slower than dense attention by {duration(-times.saved)}{cost}. Use a dense backend at this size."
+        calls_gain = (times.sparse_call or 0) < (times.dense_call or 0)
+        remedy = RUN_AGAIN if calls_gain else "Use a dense backend at this size."
+        return f"Slower than dense attention by {duration(-times.saved)}{cost}. {remedy}"
     return f"Saved about {duration(times.saved)} of {duration(times.model + times.saved)}{cost}."
 
 
