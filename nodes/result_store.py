@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from . import host
-from .workflow import inputs_behind
+from .workflow import Graph, inputs_behind
 
 ROUTE = "/attention_backends/results"
 MAX_RESULTS = 200
@@ -24,29 +24,40 @@ _lock = threading.Lock()
 
 def keep_result(kind: str, node: str | None, data: dict[str, Any], *, replaces: bool = False) -> None:
     """`node` shows it, and the running node made it. With `replaces`, a prompt keeps only that node's latest."""
-    prompt, maker = host.running_node()
-    if prompt is None or host.server() is None:
+    (prompt, maker), job = host.running_node(), host.running_job()
+    if prompt is None or node is None or job is None:
         return
+    if maker is None or maker not in job[2]:  # a loop's copies are in no graph
+        maker = node
+    result = {"kind": kind, "prompt": prompt, "node": node, "maker": maker, "data": data}
+    result |= {"inputs": inputs_behind(job[2], maker), "workflow": host.workflow_id(job)}
     with _lock:
         number = next(_numbers)
         key = (prompt, node) if replaces else number
         _results.pop(key, None)
-        _results[key] = {"number": number, "kind": kind, "prompt": prompt, "node": node, "maker": maker, "data": data}
+        _results[key] = result | {"number": number}
         if len(_results) > MAX_RESULTS:
             del _results[next(iter(_results))]
 
 
 def results_after(number: int) -> list[dict[str, Any]]:
-    """The inputs come from ComfyUI's queue and history, so a result goes when the user clears its job."""
+    """A result goes when the user clears its job, and comes back with a job that gets its outputs from the cache."""
     with _lock:
         newer = [result for result in _results.values() if result["number"] > number]
-    served = []
-    for result in newer:
-        if (job := host.job_of(result["prompt"])) is not None:
-            maker = result["maker"] if result["maker"] in job[2] else result["node"]  # a loop's copies are in no graph
-            inputs = inputs_behind(job[2], maker)
-            served.append(result | {"maker": maker, "inputs": inputs, "workflow": host.workflow_id(job)})
-    return served
+    graphs = _latest_graphs()
+
+    def has_job(result: dict[str, Any]) -> bool:
+        same_inputs = (inputs_behind(graph, result["maker"]) == result["inputs"] for graph in graphs)
+        return host.job_of(result["prompt"]) is not None or any(same_inputs)
+
+    return list(filter(has_job, newer))
+
+
+def _latest_graphs() -> list[Graph]:
+    """The editor hears of a job's end just before the job moves to the history."""
+    running, server = host.running_job(), host.server()
+    finished = server.prompt_queue.get_history(max_items=1).values() if server else ()
+    return [job[2] for job in (running, *(entry["prompt"] for entry in finished)) if job is not None]
 
 
 def register_results_route() -> None:

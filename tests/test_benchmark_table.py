@@ -58,6 +58,13 @@ def test_the_advice_names_an_approximation_only_where_it_beats_everything_more_e
     assert advice.startswith("No exact backend is faster") == (seconds["exact"] > 1.9)
 
 
+def test_the_advice_does_not_praise_an_attention_that_failed():
+    table = Table("", "", (Row("ComfyUI", "host", "It ran out of memory.", has_failed=True),))
+    for row in TABLE.rows[1:]:
+        table = table.with_row(row)
+    assert table.with_advice().advice.startswith("What you have could not compute this call. Pick slow.")
+
+
 def test_the_charts_bars_are_as_long_as_the_times():
     (pixels,) = (draw_chart(TABLE) * 255).round()
 

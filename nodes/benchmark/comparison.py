@@ -126,7 +126,7 @@ class Comparison:
             return
         if not self._rows:
             _, heads, tokens, dim = whole.q.shape
-            self._title = f"{tokens:,} tokens, {heads} heads of {dim}, on {device_name(whole.q.device)}"
+            self._title = f"{tokens:,} tokens, {counted(heads, 'head')} of {dim}, on {device_name(whole.q.device)}"
             if sample.q.shape[1] < heads:
                 self._estimate = f" Memory allowed {sample.q.shape[1]} of the heads, and times are scaled up to all."
         keywords = {name: value for name, value in call.named.items() if name != "heads"}

@@ -31,6 +31,7 @@ TIMED_BMM_SCORES = 8 * neuron_bmm.MAX_SCORES
 # Each as the keywords that make `sol_attn` that method.
 RIVALS = {"Sol-Attn": {"token_aug": 256}, "Spark-Attn": {"key_order_from": 0}}
 RIVAL_HEAD_DIM = 128
+ONLY_IF_STRICT = "A run expects this call to lose, and leaves it dense unless strict is on."
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,11 @@ def sparse_contender(scene: Scene, settings: SparseSettings, name: str) -> Conte
         assert latest is not None
         latest.finish()
         (computed_by, _), *_ = run.report.calls
-        note = " ".join([f"Runs as {computed_by}.", *map(str, run.report.notes)])
-        return replace(row, note=note, caveat=f"Density {fmean(run.densities):.2f}. {row.caveat}".strip())
+        notes = [str(fact) for fact in run.report.notes if "strict" not in fact.topic]
+        caveat = f"Density {fmean(run.densities):.2f}. {row.caveat}".strip()
+        if len(notes) < len(run.report.notes):
+            caveat, row = f"{caveat} {ONLY_IF_STRICT}", replace(row, to_do=(*row.to_do, "turn strict on"))
+        return replace(row, note=" ".join([f"Runs as {computed_by}.", *notes]), caveat=caveat)
 
     row = Row(name, "sparse", "", is_approximate=True, series=method.run.name)
     return Contender(row, attend, calls_per_round=method.steps_per_plan, finish_row=finish_row)

@@ -50,7 +50,7 @@ class AttentionBenchmark:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        model = "Gives the heads, the data type and any attention node's patch. Its weights are not run."
+        model = "Gives the heads, the data type and any other pack's attention patch. Its weights are not run."
         settings = "Times that sparse method with these settings, in place of its defaults."
         return {
             "required": {
@@ -148,8 +148,10 @@ def _contenders(scene: Scene, settings: SparseSettings | None) -> list[Contender
     for name, method in METHODS.items():
         used = settings if settings is not None and method_of(settings) is method else method.defaults
         remark = "With your settings." if used is settings else "With the default settings."
+        to_do: tuple[str, ...] = ()
         if scene.call.k.shape[2] < used.min_tokens:
+            to_do = ("lower min_tokens",)
             remark += f" At this size a run stays dense, unless you lower min_tokens on {method.settings_title}."
         contender = sparse_contender(scene, used, name)
-        contenders.append(replace(contender, row=replace(contender.row, caveat=remark)))
+        contenders.append(replace(contender, row=replace(contender.row, caveat=remark, to_do=to_do)))
     return contenders

@@ -22,6 +22,7 @@ class Row:
     is_approximate: bool = False
     series: str = ""  # the method, where several rows differ in density alone
     is_current: bool = False
+    to_do: tuple[str, ...] = ()  # beside picking it, before a run gets this speed
     has_failed: bool = False
     measured: Measurement | None = None
 
@@ -83,7 +84,9 @@ class Table:
             return self
         yours, ours = timed[0], [row for row in timed if row.kind in ("dense", "sparse")]
         best = next((row for row in ours if not row.is_approximate), yours)
-        if self._speed(best) < WORTH_CHANGING:
+        if yours is not self.rows[0]:
+            sentences = [f"What you have could not compute this call. Pick {best.name}."]
+        elif self._speed(best) < WORTH_CHANGING:
             best, sentences = yours, ["No exact backend is faster than what you have."]
         else:
             sentences = [f"For exact attention, pick {best.name} ({self._speed(best):.2f}x)."]
@@ -91,7 +94,8 @@ class Table:
             row = next((row for row in ours if row.kind == kind and row.is_approximate), None)
             if row is not None and row.seconds * WORTH_CHANGING < best.seconds:
                 best = row
-                sentences.append(f"{purpose}, pick {row.name} ({self._speed(row):.2f}x).")
+                steps = [f"pick {row.name} ({self._speed(row):.2f}x)", *row.to_do]
+                sentences.append(f"{purpose}, {' and '.join(steps)}.")
         return replace(self, advice=" ".join([*sentences, *cautions]))
 
     def as_json(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Runs one contender. Whatever goes wrong in it is that row's result, unless the user cancelled."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from .measure import Measurement
 from .results import Row
 
 OUT_OF_MEMORY = "It ran out of memory."
+NOT_FINITE = "Its result is not a number, which gives a black picture."
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")  # as a plain RuntimeError words it
 Measure = Callable[[Callable[[], Tensor], Call, int], Measurement]  # gets `attend`, its call and `calls_per_round`
 
@@ -27,6 +29,8 @@ def tried(contender: Contender, call: Call, measure: Measure) -> Row:
         return row
     try:
         measured = measure(contender.attend, part, contender.calls_per_round).scaled(part, call)
+        if not math.isfinite(measured.error):  # nor could a browser read it
+            return replace(row, note=NOT_FINITE, caveat="", has_failed=True)
         # Nothing tells what another node or a flag computes, but more than rounding shows in the error.
         is_inexact = row.kind == "host" and measured.error > max(torch.finfo(call.q.dtype).eps, 1e-3)
         return replace(contender.finish_row(row), measured=measured, is_approximate=row.is_approximate or is_inexact)

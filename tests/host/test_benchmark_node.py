@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import json
 import math
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 
 import tiny_models
 from attention_backends.backends.dense.table import BACKENDS
+from attention_backends.backends.sparse import costs
 from attention_backends.nodes.benchmark import contender, node
 from attention_backends.nodes.benchmark.measure import Measurement
 from attention_backends.nodes.benchmark.shape import AttentionShape, attention_shape
+from attention_backends.nodes.result_store import ROUTE
 from patching import adaptive_settings, build, settings, with_override
 from short_memory import limited_memory, take_all_memory
 
@@ -206,6 +209,32 @@ def test_a_row_that_fails_or_runs_out_of_memory_says_so_and_the_others_go_on(pla
     assert {row.name for row in table.rows if row.has_failed} == {"greedy", "broken"}
 
 
+def test_a_backend_that_gives_nan_is_a_failed_row_and_never_the_advice(quick, monkeypatch):
+    black = dataclasses.replace(BACKENDS["pytorch"], name="black", compute=lambda call: call.v * math.nan)
+    monkeypatch.setitem(BACKENDS, "black", black)
+    table = benchmark(SMALL)
+    assert "not a number" in rows(table)["black"].remark
+    assert "black" not in table.advice
+    json.dumps(table.as_json(), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "card", "to_do"),
+    [(300, None, ""), (8192, None, " and lower min_tokens"), (300, costs.CARDS["sm_89"], " and turn strict on")],
+)
+def test_the_advice_says_what_else_a_run_needs_to_be_sparse(min_tokens, card, to_do, monkeypatch):
+    def adaptive_is_quick(attend, call, calls_per_round, on_call):
+        attend()
+        is_adaptive = calls_per_round == 1 and "sparse_contender" in repr(attend)
+        return Measurement(0.1 if is_adaptive else 1.0, 0, 0.0)
+
+    monkeypatch.setattr(node, "measure", adaptive_is_quick)
+    monkeypatch.setattr(costs, "card_of", lambda device: card)
+    table = node.benchmark(SMALL, CPU, lambda table: None, adaptive_settings(min_tokens=min_tokens))
+    assert f"pick adaptive_sparse (10.00x){to_do}." in table.advice
+    assert "Kept sparse by strict" not in str(table)
+
+
 def test_progress_is_shown_and_cancel_stops_before_the_next_call(quick, monkeypatch):
     import comfy.model_management as host
     import comfy.utils
@@ -233,6 +262,19 @@ def test_a_server_returns_the_table_and_the_chart_and_logs_the_table(server):
     assert table["title"] == "315 tokens (5x7x9), 2 heads of 128, float32"
     assert table["title"] in server.log()
     assert (server.base / "temp" / outputs["chart"]["images"][0]["filename"]).stat().st_size > 5000
+
+
+def test_a_cleared_table_is_served_again_only_when_its_prompt_is_answered_from_the_cache(server):
+    def is_served():
+        return any("105 tokens" in each["data"].get("title", "") for each in server.request(ROUTE))
+
+    server.run(benchmark_prompt("3,10,14"))
+    assert is_served()
+    server.request("/history", {"clear": True})
+    assert not is_served()
+    server.run(benchmark_prompt("3,10,14"))
+    assert server.log().count("Attention Benchmark: 105 tokens") == 1
+    assert is_served()
 
 
 def test_a_server_survives_a_cancelled_benchmark(server):
