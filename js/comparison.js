@@ -36,13 +36,20 @@ function axes(rows) {
   return { x, y, parts };
 }
 
-function chart(rows) {
+function seriesIn(rows) {
+  const ofKind = (kind) => [...new Set(rows.filter((each) => each.kind === kind).map((each) => each.series))].sort();
+  return ["sparse", "rival"].flatMap(ofKind);
+}
+
+function colouring(rows) {
+  const ordered = seriesIn(rows);
+  return ({ series, kind }) =>
+    series ? COLOURS[ordered.indexOf(series) % COLOURS.length] : kind === "host" ? "#8b9096" : "#3b8ff3";
+}
+
+function chart(rows, colour) {
   const { x, y, parts } = axes(rows);
-  const seriesOf = (kind) => [...new Set(rows.filter((each) => each.kind === kind).map((each) => each.series))].sort();
-  const ordered = ["sparse", "rival"].flatMap(seriesOf);
-  const colour = (each) =>
-    each.series ? COLOURS[ordered.indexOf(each.series) % COLOURS.length] : each.kind === "host" ? "#8b9096" : "#3b8ff3";
-  const lines = ordered.map((name) => {
+  const lines = seriesIn(rows).map((name) => {
     const members = rows.filter((each) => each.series === name).sort((a, b) => a.error - b.error);
     const points = members.map((each) => `${x(each.seconds)},${y(each.error)}`).join(" ");
     return svg("polyline", { points, fill: "none", stroke: colour(members[0]) });
@@ -66,6 +73,7 @@ function chart(rows) {
 
 export function comparison(table) {
   const drawn = table.rows.filter(({ seconds, error }) => seconds && error !== null);
+  const colour = colouring(table.rows);
   const left = table.rows.filter(({ seconds }) => seconds === null);
   const summary = html("summary", {}, `Not measured: ${left.map(({ name }) => name).join(", ")}`);
   return html(
@@ -73,8 +81,8 @@ export function comparison(table) {
     { class: "ab-compare" },
     row(html("p", { class: "ab-title" }, table.title), copyButton("Copy table", table.text)),
     html("p", {}, quiet(table.subtitle)),
-    drawn.length && chart(drawn),
-    timedTable(table),
+    drawn.length && chart(drawn, colour),
+    timedTable(table, colour),
     left.length && html("details", {}, summary, rowNotes(left)),
   );
 }

@@ -7,6 +7,7 @@ import { isActive, places, rootGraph, sameInputs } from "./graph_inputs.js";
 
 const MAX_RESULTS = 200;
 const EDITING_PAUSE_MS = 60;
+const EARLIER = "From an earlier run: the seed or another input has changed";
 let results = []; // oldest first
 let fetching = Promise.resolve();
 let timer;
@@ -17,7 +18,7 @@ export function watchResults(node, show) {
   viewers.set(node, { show, results: [], isEarlier: false });
 }
 
-export const ageMark = () => html("p", { class: "ab-age" }, "From an earlier run: an input has changed since");
+export const ageMark = () => html("p", { class: "ab-age" }, EARLIER);
 
 /** `livePrompt` is the one that is running, if any. One request at a time, so that each asks only for what is new. */
 export function fetchResults(livePrompt) {
@@ -45,6 +46,12 @@ function shownBy({ kind, node, inputs }) {
 const numbersOf = (found) => found.map(({ number }) => number).join();
 const add = (map, key, value) => map.set(key, [...(map.get(key) ?? []), value]);
 const ofLatestPrompt = (found) => found.filter(({ prompt }) => prompt === found.at(-1).prompt);
+
+/** The same inputs can be refused and later run, or the reverse, since the user may have installed something. */
+function withoutOutdated(found) {
+  const latest = found.at(-1);
+  return latest?.kind === "refusal" ? [latest] : found.filter(({ kind }) => kind !== "refusal");
+}
 
 /** For each node, the results of samplers and benchmarks that have the same inputs now. */
 function currentResults(all) {
@@ -80,8 +87,9 @@ function showResults(fresh = []) {
     // Of two samplers, one may be as it was while the other's seed has moved on.
     const earlier = earlierResults(place, fresh).filter(({ maker }) => !own.some((result) => result.maker === maker));
     const isNewer = earlier.at(-1)?.number >= (viewer.results.at(-1)?.number ?? 0);
-    const shown = own.length || isNewer ? [...own, ...earlier].sort((a, b) => a.number - b.number) : viewer.results;
-    const isEarlier = shown.length > own.length;
+    const found = withoutOutdated([...own, ...earlier].sort((a, b) => a.number - b.number));
+    const shown = own.length || isNewer ? found : viewer.results;
+    const isEarlier = shown.some((result) => !own.includes(result));
     if (isEarlier === viewer.isEarlier && numbersOf(shown) === numbersOf(viewer.results)) continue;
     Object.assign(viewer, { results: shown, isEarlier });
     viewer.show(shown, isEarlier);

@@ -2,8 +2,9 @@
 
 import { html } from "./dom.js";
 
-function timedRow(row, slowest) {
-  const bar = html("i", { class: `ab-bar ab-${row.kind}`, style: `width: ${(100 * row.seconds) / slowest}%` });
+function timedRow(row, slowest, colour) {
+  const style = `width: ${(100 * row.seconds) / slowest}%; ${colour ? `background: ${colour}` : ""}`;
+  const bar = html("i", { class: `ab-bar ab-${row.kind}`, style });
   return html(
     "tr",
     { title: row.note, "aria-current": row.is_current },
@@ -13,12 +14,13 @@ function timedRow(row, slowest) {
   );
 }
 
-export function timedTable({ columns, rows, legend }) {
+/** `colourOf(row)` lets the bars match a chart. */
+export function timedTable({ columns, rows, legend }, colourOf) {
   const timed = rows.filter((row) => row.seconds !== null);
   if (!timed.length) return [];
   const slowest = Math.max(...timed.map((row) => row.seconds));
   const header = html("tr", { class: "ab-quiet" }, ["", "", ...columns].map((name) => html("td", {}, name)));
-  const body = timed.map((row) => timedRow(row, slowest));
+  const body = timed.map((row) => timedRow(row, slowest, colourOf?.(row)));
   return [html("table", {}, header, body), html("p", { class: "ab-quiet" }, legend)];
 }
 

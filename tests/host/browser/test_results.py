@@ -74,6 +74,7 @@ def test_an_earlier_export_shows_its_own_run_and_a_changed_node_says_that_its_re
 
 def test_undo_brings_back_the_result_of_the_restored_inputs(editor, report):
     graph = add_sampling_graph(editor)
+    editor.on(graph.patch, "node.setSize([400, 520])")  # a node that grows to fit its report is a step to undo
     editor.run()
     expect_current(report, "Sparse steps: 2 of 2")
     editor.set(graph.settings, by_step="1: dense")
@@ -141,6 +142,24 @@ def test_strict_puts_the_reason_and_the_remedy_on_the_node(editor, report):
     expect_current(report, "Or turn strict off")
     expect(report).to_contain_text("npu needs")
     expect(report).not_to_contain_text("auto ran instead")
+
+
+def test_a_refusal_goes_once_the_same_inputs_have_run(editor, report):
+    """As after following the remedy and restarting ComfyUI, which the server's answer stands in for."""
+
+    def after_a_refusal(route):
+        served = route.fetch().json()
+        run = {"headline": "did not start", "notices": ["Install it."], "facts": []}
+        refusal = {"kind": "refusal", "prompt": "before the restart", "data": {"run": run}}
+        refusals = [each | refusal | {"maker": each["node"], "number": each["number"] - 0.5} for each in served]
+        route.fulfill(json=[*refusals, *served])
+
+    add_sampling_graph(editor)
+    editor.page.route("**/attention_backends/results*", after_a_refusal)
+    editor.run()
+    expect_current(report, "Sparse steps: 2 of 2")
+    editor.page.unroute_all(behavior="wait")
+    assert "Install it." not in report.inner_text()
 
 
 def test_a_result_outlasts_a_cancel_a_reload_and_a_subgraph(editor, server, report, picture):
@@ -236,6 +255,9 @@ def test_compare_draws_error_against_time_and_offers_its_table(editor, report):
     expect(chart.locator("g:has(.ab-ring) title")).to_contain_text("adaptive_sparse 0.1 ~ (current)")
     names = report.get_by_role("rowheader").all_inner_texts()
     assert chart.locator("g").count() == len(names) > 8
+    dot = chart.locator("g", has_text="sliding_tile 0.25").locator("circle")
+    bar = report.get_by_role("row").filter(has_text="sliding_tile 0.25").locator(".ab-bar")
+    expect(bar).to_have_css("background-color", dot.evaluate("dot => getComputedStyle(dot).fill"))
     editor.wait_until_node_holds(graph.patch, report)
     table = copied(editor, "Copy table")
     assert [name for name in names if name not in table] == []
