@@ -28,7 +28,7 @@ from planted_heads import planted_heads
 KINDS = 6  # of planted head; the seventh is noise, which suits no sparse method
 LARGEST_ERROR = 0.5  # of a head; a wrong kernel is off by about 1
 STAGES = {
-    "Grouping": "summarise_heads|find_bases|sketch_queries|halve_nodes|measure_spread|number_groups",
+    "Grouping": "summarise_heads|find_bases|_queries|halve_nodes|measure_spread|number_groups",
     "Worths and levels": "describe_|measure_values|sample_worths|find_levels",
     "The draw: marks, and what it misses": "mark_keys",
     "The draw: lists": "list_keys",

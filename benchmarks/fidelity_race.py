@@ -83,14 +83,16 @@ def compare_8_bits(call: Call, grid: Thw, error_of: Callable[[Tensor], float]) -
 def race(captured: Tensor, grid: Thw, picture: Path) -> None:
     """`captured` is (3, heads, tokens, 64)."""
     (q, k, v), (_, heads, tokens, dim) = widened(captured), captured.shape
-    exact = scaled_dot_product_attention(*(x[..., :dim].transpose(1, 2).float() for x in (q, k, v))).transpose(1, 2)
+    call = make_call(q, k, v, scale=dim**-0.5 / 2, layout="bshd")
+    narrow_q, narrow_k, narrow_v = (x[..., :dim].float() for x in (call.q, call.k, call.v))
+    exact = scaled_dot_product_attention(narrow_q, narrow_k, narrow_v).transpose(1, 2)
 
     def error_of(output: Tensor) -> float:
         return ((output[..., :dim] - exact).square().sum((1, 3)) / exact.square().sum((1, 3))).mean().sqrt().item()
 
-    by_name = methods(q, k, v, grid, dim**-0.5 / 2)
+    by_name = methods(q, k, v, grid, call.scale)
     contenders = {f"{name} {x}": partial(method, x) for name, method in by_name.items() for x in DENSITIES}
-    dense = peers.dense_peers(*(x.transpose(1, 2) for x in (q, k, v)))
+    dense = peers.dense_peers(call.q, call.k, call.v)
     milliseconds = harness.time_together({**dense, **contenders}, 0.2)
     points = {
         name: {x: (milliseconds[f"{name} {x}"], error_of(method(x))) for x in DENSITIES}
@@ -106,4 +108,4 @@ def race(captured: Tensor, grid: Thw, picture: Path) -> None:
     columns = "Density", *points, "Adaptive's error over Spark-Attn's"
     harness.print_table(f"{title}. {next(iter(dense))}: {dense_ms:.0f} ms", columns, rows)
     draw_chart(points, dense_ms, title, picture)
-    compare_8_bits(make_call(q, k, v, scale=dim**-0.5 / 2, layout="bshd"), grid, error_of)
+    compare_8_bits(call, grid, error_of)

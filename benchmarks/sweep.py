@@ -14,17 +14,29 @@ from torch import Tensor
 
 import harness
 import reference
+from attention_backends.backends.adaptive import triton_attention, triton_drawing
+from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
+from attention_backends.backends.adaptive.triton_attention import EIGHT_BIT_KERNELS, PORTABLE_KERNELS, Kernels
 from attention_backends.backends.contract import Call
 from attention_backends.backends.dense.triton_backends import attend_with
-from attention_backends.backends.kernels.launch_settings import Launch, architecture_of, target_of
+from attention_backends.backends.kernels.launch_settings import Architecture, Launch, architecture_of, target_of
 from attention_backends.backends.kernels.support import failure_of_check
 from attention_backends.backends.sliding_tile.geometry import PUBLISHED_TILE, Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.tile_call import TileCall
 from attention_backends.backends.sliding_tile.triton_executor import attend_portable_with
 
-GRID, WINDOW, HEADS = (18, 32, 40), (3, 3, 3), 8
+GRID, WINDOW, DENSITY, HEADS = (18, 32, 40), (3, 3, 3), 0.2, 8
 DIMS = (64, 128, 256)
 TOLERANCE = 2e-2  # of 8-bit scores; a faulty setting is off by far more
+
+ROWS: dict[str, Callable[[Architecture, int], tuple[Launch, ...]]] = {
+    "launches": Architecture.launches_for,
+    "int8_launches": partial(Architecture.launches_for, qk_8bit=True),
+    "dense_launches": Architecture.dense_launches_for,
+    "list_launches": Architecture.list_launches_for,
+    "int8_list_launches": partial(Architecture.list_launches_for, eight_bit=True),
+    "draw_launches": Architecture.draw_launches_for,
+}
 
 Choices = dict[str, tuple[Any, ...]]
 SIZES: Choices = {"block_m": (64, 128), "block_n": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 5)}
@@ -54,29 +66,43 @@ def climb(best: Launch, attend: Callable[[Launch], Tensor], want: Tensor, choice
     return best, milliseconds[best]
 
 
-def sweep(kernel: str, dim: int) -> tuple[Launch, float]:
-    print(f"{kernel}, heads of {dim}")
-    architecture, layout = architecture_of(harness.DEVICE), TokenSequence(GRID)
+def adaptive_kernels(row: str, launch: Launch) -> Kernels:
+    if row == "draw_launches":
+        return replace(PORTABLE_KERNELS, mark=partial(triton_drawing.mark_with, launch=launch))
+    if row == "list_launches":
+        return replace(PORTABLE_KERNELS, attend=partial(triton_attention.portable_with, launch=launch))
+    return replace(EIGHT_BIT_KERNELS, attend=partial(triton_attention.eight_bit_kernel, launches=[launch]))
+
+
+def sweep(row: str, dim: int) -> tuple[Launch, float]:
+    print(f"{row}, heads of {dim}")
+    start, layout = ROWS[row](architecture_of(harness.DEVICE), dim)[0], TokenSequence(GRID)
     q, k, v = harness.random_qkv(layout.tokens, HEADS, dim)
     call, rows = Call(q, k, v, dim**-0.5), harness.checked_rows(layout.tokens)
-    if kernel == "dense_launches":
-        want = reference.attention(q[:, :, rows], k, v)
-        return climb(architecture.dense_launches_for(dim)[0], partial(attend_with, call, None), want, SIZES)
-    sparse = TileCall(call, Tiling(layout, PUBLISHED_TILE), (WINDOW,) * HEADS, False, kernel == "int8_launches")
-    want = reference.sliding_tiles(q, k, v, GRID, PUBLISHED_TILE, sparse.windows, rows=rows)
-    has_descriptors = not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
-    choices = SIZES | {"fixed_peak": (False, True), "descriptors": (False, has_descriptors)}
-    if sparse.qk_8bit:
-        choices = SIZES | {"half_sums": (False, not torch.version.hip)}
-    start = architecture.launches_for(dim, sparse.qk_8bit)[0]
-    return climb(start, partial(attend_portable_with, sparse), want, choices)
+    if row == "dense_launches":
+        return climb(start, partial(attend_with, call, None), reference.attention(q[:, :, rows], k, v), SIZES)
+    choices = SIZES | (
+        {"half_sums": (False, not torch.version.hip)} if "int8" in row else {"fixed_peak": (False, True)}
+    )
+    if row in ("launches", "int8_launches"):
+        sparse = TileCall(call, Tiling(layout, PUBLISHED_TILE), (WINDOW,) * HEADS, False, "int8" in row)
+        want = reference.sliding_tiles(q, k, v, GRID, PUBLISHED_TILE, sparse.windows, rows=rows)
+        if row == "launches" and not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0):
+            choices["descriptors"] = False, True
+        return climb(start, partial(attend_portable_with, sparse), want, choices)
+
+    def attend(kernels: Kernels) -> Tensor:
+        return triton_attention.attend_in_triton(kernels, AdaptiveCall(call, DENSITY, GRID)).output
+
+    want = attend(PORTABLE_KERNELS)[:, :, rows]  # every setting draws the same keys
+    choices = SIZES if row == "draw_launches" else choices
+    return climb(start, lambda launch: attend(adaptive_kernels(row, launch)), want, choices)
 
 
 @torch.inference_mode()
 def main() -> None:
-    kernels = ["launches", "int8_launches", "dense_launches"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", nargs="+", choices=kernels, default=kernels)
+    parser.add_argument("--kernels", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--dims", nargs="+", type=int, choices=DIMS, default=DIMS, help="others keep their setting")
     options = parser.parse_args()
     if not harness.ON_GPU:
@@ -85,8 +111,9 @@ def main() -> None:
     known, target = architecture_of(harness.DEVICE), target_of(harness.DEVICE)
     rows = {}
     for kernel in options.kernels:
-        before = dict(zip(DIMS, getattr(known, kernel) or known.launches, strict=True))
-        rows[kernel] = tuple(best[kernel, dim][0] if dim in options.dims else before[dim] for dim in DIMS)
+        rows[kernel] = tuple(
+            best[kernel, dim][0] if dim in options.dims else ROWS[kernel](known, dim)[0] for dim in DIMS
+        )
     print(f"\n{harness.describe_machine()}\n")
     for (kernel, dim), (_, ms) in best.items():
         print(f"{kernel}, heads of {dim}: {ms:.2f} ms")

@@ -131,9 +131,7 @@ def test_few_visible_keys_are_all_read(device, name, visible):
 @every_executor
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_late_score_far_above_the_own_tokens(device, name, dtype, monkeypatch):
-    if name == "PORTABLE_8BIT":
-        pytest.skip("its peak is never fixed")
-    if not ON_GPU:  # the interpreter has no bfloat16, which alone gets a fixed peak
+    if not ON_GPU and name != "PORTABLE_8BIT":  # the interpreter has no bfloat16, which alone gets a fixed peak
         monkeypatch.setattr(triton_attention, "FIXED_PEAK_DTYPES", HALVES)
         monkeypatch.setattr(triton_attention, "architecture_of", lambda device: architecture_for("sm_90"))
     call = clustered(device, TOKENS, dtype=dtype)
@@ -185,6 +183,15 @@ def test_a_head_depends_on_nothing_beside_it(device, name):
     heads = slice(None) if name == "PLAIN" and ON_GPU else slice(2, 3)  # there, batched products round by their number
     alone = Call(call.q[1:, heads], call.k[1:, heads], call.v[1:, heads], call.scale)
     assert torch.equal(attend(AdaptiveCall(alone, 0.3, seed=4)).output, whole.output[1:, heads])
+
+
+def test_groups_do_not_depend_on_how_nodes_are_cut_into_pieces(device, monkeypatch):
+    pytest.importorskip("triton")
+    adaptive = AdaptiveCall(clustered(device, TOKENS), 0.3)
+    whole = triton_attention.group_in_triton(adaptive).numbers
+    monkeypatch.setattr("attention_backends.backends.adaptive.triton_grouping.PIECE_SIZE", 128)
+    assert torch.equal(triton_attention.group_in_triton(adaptive).numbers, whole)
+    assert whole.flatten().long().bincount().tolist() == [128] * (TOKENS // 128) + [TOKENS % 128]
 
 
 @pytest.mark.parametrize("masked", [False, True] if ON_GPU else [True])

@@ -15,10 +15,10 @@ from attention_backends.backends.sliding_tile.tile_call import TileCall
 
 pytest.importorskip("triton")
 
-TOKENS = 20000 if ON_GPU else 1200  # more than one near sum holds
+TOKENS = 20000 if ON_GPU else 1200  # more than one stretch
 
 
-@pytest.fixture(params=["outlier channels", "a sink", "large values", "values with a large mean"])
+@pytest.fixture(params=["outlier channels", "a sink", "a late peak", "large values", "values with a large mean"])
 def call(request, device, monkeypatch):
     for module in (triton_attention, triton_executor):
         monkeypatch.setattr(module, "architecture_of", lambda device: architecture_for("sm_89"))
@@ -29,7 +29,10 @@ def call(request, device, monkeypatch):
         q[..., 40], k[..., 40] = q[..., 40] / 12, k[..., 40] * 12
     elif request.param == "a sink":  # a long key that takes much of every query's weight, and has almost no value
         q[..., 7], k[:, :, 5], v[:, :, 5] = 1.5, 0, 0.01
-        k[:, :, 5, 7] = 60
+        k[:, :, 5, 7] = 8 / 1.5 / call.scale  # a score of 8 at any head size
+    elif request.param == "a late peak":  # every other query scores 14 higher on the last keys than on any before
+        q[..., 7], k[..., 7] = 0, 0
+        q[:, :, ::2, 7], k[:, :, -100:, 7] = 2 * [(14 / call.scale) ** 0.5]
     elif request.param == "large values":
         v *= 1e5 if HALVES[-1] == torch.bfloat16 else 1e4
     else:

@@ -59,8 +59,7 @@ def _trial(
     call = trial_call(torch.device("cpu"), torch.float32, 1020, dim)
     q, k, v = (x[:, :, torch.arange(1020) % 8] + 0.02 * x for x in (call.q, call.k, call.v))
     q[..., 0], k[..., 0] = 0, 0
-    if executor is not PORTABLE_8BIT:  # one late score that overflows a fixed peak
-        q[:, :, 2, 0], k[:, :, 800, 0] = 64, 64
+    q[:, :, 2, 0], k[:, :, 800, 0] = 64, 64  # one late score that overflows a fixed peak
     visible = torch.arange(1020)[None, None, None] != (5 if is_masked else -1)
     want = (q @ k.mT * call.scale).masked_fill(~visible, -torch.inf).softmax(3) @ v
     q, k, v = (x.to(device, dtype) for x in (q, k, v))

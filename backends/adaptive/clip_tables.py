@@ -46,6 +46,7 @@ class Clip:
         summaries = self.new(self.heads, 3, 2 * self.width)
         self.add(
             queries=ranked[0], ranked_keys=ranked[1], summaries=summaries,
+            head_covariances=self.new(self.heads, 2, self.width, self.width, dtype=torch.float16),
             key_bias=summaries if biases is None else biases[number],
             masked_keys=0 if biases is None else adaptive.keys,
             all_queries=adaptive.queries, query_count=self.query_count, all_keys=adaptive.keys,

@@ -1,6 +1,6 @@
 """Group, draw, attend and correct on a GPU. The portable and the Hopper kernel differ only at launch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.adaptive_constants import CHECK_ROWS, GROUP
-from ..kernels.block_launch import FIXED_PEAK_DTYPES, ranges_of
+from ..kernels.block_launch import FIXED_PEAK_DTYPES
 from ..kernels.launch import in_parallel, kernel_ready, on_device, run_first_that_fits
 from ..kernels.launch_settings import Launch, architecture_of
 from ..masks import key_bias
@@ -26,7 +26,7 @@ class Kernels:
 
     mark: Callable[[Clip, int], None]  # for so many heads
     attend: Callable[[Clip, int], None]  # for so many items, whose lists are in the clip
-    packed_bytes: int = 0  # that `attend` takes for each channel of a head's keys
+    is_8bit: bool = False  # `attend` reads keys that `mark` has quantized
 
 
 def portable_with(clip: Clip, items: int, launch: Launch) -> None:
@@ -54,38 +54,26 @@ def hopper_kernel(clip: Clip, items: int) -> None:
     clip.launch(attend_lists, (items,), registers=168, FIXED_PEAK=fixed_peak)
 
 
-def eight_bit_with(clip: Clip, items: int, packed: dict[str, Tensor], launch: Launch) -> None:
+def eight_bit_with(clip: Clip, items: int, launch: Launch) -> None:
     from ..kernels.eight_bit_lists import attend_int8_lists
 
     clip.launch(
-        attend_int8_lists, (items * (GROUP // launch.block_m),), launch.warps, launch.stages, **packed,
+        attend_int8_lists, (items * (GROUP // launch.block_m),), launch.warps, launch.stages,
         key_bias=clip.mask_if_any(), BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, HALF_SUMS=launch.half_sums,
     )  # fmt: skip
 
 
-def eight_bit_kernel(clip: Clip, items: int) -> None:
+def eight_bit_kernel(clip: Clip, items: int, launches: Sequence[Launch] = ()) -> None:
     """The long items keep 16 bits. They are too few to fill the GPU, so they run beside the groups."""
-    from ..kernels.eight_bit_lists import quantize_heads
-
-    given, rows, call = clip.arguments, clip.key_blocks * GROUP, clip.adaptive.dense
-    long_items = given["long_programs"]
-    if long_items:
-        clip.add(ranges=ranges_of(given["k"], given["v"], given["key_bias"], call.mask is not None))
+    call, long_items = clip.adaptive.dense, clip.arguments["long_programs"]
+    launches = launches or architecture_of(clip.device).list_launches_for(call.q.shape[3], eight_bit=True)
+    variant = ("8-bit lists", clip.device, clip.width, call.mask is None)
     with in_parallel(clip.device, partial(portable_kernel, clip, long_items) if long_items else None):
-        slots = (items - long_items) // clip.groups
-        packed = {
-            "packed_k": clip.new(slots, rows, clip.width, dtype=torch.int8),
-            "packed_v": clip.new(slots, rows, clip.width, dtype=torch.float16),
-            "key_steps": clip.new(slots, rows),
-        }
-        clip.launch(quantize_heads, (rows // 32, slots), STEP=32, **packed)
-        launches = architecture_of(clip.device).list_launches_for(call.q.shape[3], eight_bit=True)
-        variant = ("8-bit lists", clip.device, clip.width, call.mask is None)
-        run_first_that_fits(variant, launches, partial(eight_bit_with, clip, items - long_items, packed))
+        run_first_that_fits(variant, launches, partial(eight_bit_with, clip, items - long_items))
 
 
 PORTABLE_KERNELS = Kernels(portable_marks, portable_kernel)
-EIGHT_BIT_KERNELS = Kernels(portable_marks, eight_bit_kernel, packed_bytes=3)
+EIGHT_BIT_KERNELS = Kernels(portable_marks, eight_bit_kernel, is_8bit=True)
 HOPPER_KERNELS = Kernels(hopper_marks, hopper_kernel)
 
 
@@ -119,12 +107,13 @@ def _attend_clip(clip: Clip, order: Tensor, kernels: Kernels, out: Tensor, error
     """Returns the pairs that its groups computed."""
     from ..kernels.correct_output import apply_corrections, fit_corrections
 
+    clip.add(EIGHT_BIT=kernels.is_8bit)
     weigh_keys(clip, order)
     clip.add_rows("out", out)
     clip.add(
         checks=clip.new(clip.heads, CHECK_ROWS, out.shape[2], dtype=out.dtype), shares=clip.new(clip.heads, 2),
     )  # fmt: skip
-    for heads in draw_lists(clip, kernels.mark, kernels.packed_bytes * clip.width * clip.adaptive.keys):
+    for heads in draw_lists(clip, kernels.mark):
         long_programs = 0 if heads.start else clip.heads * clip.long_items  # the first launch takes them all
         clip.add(long_programs=long_programs)
         kernels.attend(clip, long_programs + len(heads) * clip.groups)

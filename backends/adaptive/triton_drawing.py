@@ -63,7 +63,8 @@ def mark_with(clip: Clip, slots: int, launch: Launch) -> None:
 def portable_marks(clip: Clip, slots: int) -> None:
     call = clip.adaptive.dense
     launches = architecture_of(clip.device).draw_launches_for(call.q.shape[3])
-    run_first_that_fits(("draw", clip.device, clip.width, call.mask is None), launches, partial(mark_with, clip, slots))
+    variant = "draw", clip.device, clip.width, call.mask is None, clip.arguments["EIGHT_BIT"]
+    run_first_that_fits(variant, launches, partial(mark_with, clip, slots))
 
 
 def hopper_marks(clip: Clip, slots: int) -> None:
@@ -72,16 +73,14 @@ def hopper_marks(clip: Clip, slots: int) -> None:
     clip.launch(mark_keys, (-(-clip.groups // GROUP), clip.arguments["parts"], slots), registers=168)
 
 
-def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], extra_bytes: int = 0) -> Iterator[range]:
-    """Yields each set of heads when its lists are in `clip`. All sets take turns in one buffer.
-
-    `extra_bytes` is what the caller needs for each head of a set.
-    """
+def draw_lists(clip: Clip, mark: Callable[[Clip, int], None]) -> Iterator[range]:
+    """Yields each set of heads when its lists are in `clip`. All sets take turns in one buffer."""
     from ..kernels.draw_keys import list_keys
 
     heads, groups, width, call = clip.heads, clip.groups, clip.width, clip.adaptive.dense
     room, parts = list_room(clip.adaptive), -(-clip.key_blocks // PART_BLOCKS)
-    head_bytes = groups * ((clip.key_blocks + 4 * room) * GROUP + 2 * parts * width) + extra_bytes
+    packed_rows = clip.key_blocks * GROUP * clip.arguments["EIGHT_BIT"]
+    head_bytes = groups * ((clip.key_blocks + 4 * room) * GROUP + 2 * parts * width) + packed_rows * (3 * width + 4)
     q_bytes = call.q.nbytes * max(1, FEWEST_HEADS / heads)
     most = max(1, int(max(q_bytes * LISTS_SHARE_OF_Q, SMALL_LISTS_BYTES) // head_bytes))
     at_once = math.ceil(heads / math.ceil(heads / most))
@@ -93,6 +92,8 @@ def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], extra_bytes: int =
         lists=clip.new(at_once, groups, room * GROUP, dtype=torch.int32),
         list_blocks=clip.new(at_once, groups, dtype=torch.int32), pairs=clip.new(heads, groups),
         missed_values=clip.new(heads, groups, width), missed_weights=clip.new(heads, groups),
+        packed_k=clip.new(at_once, packed_rows, width, dtype=torch.int8), key_steps=clip.new(at_once, packed_rows),
+        packed_v=clip.new(at_once, packed_rows, width, dtype=torch.float16),
     )  # fmt: skip
     for first in range(0, heads, at_once):
         slots = min(at_once, heads - first)

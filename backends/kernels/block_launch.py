@@ -75,25 +75,16 @@ def _allocate(call: Call, slots: int, packing: PackedRows, width: int, eight_bit
     return Packed(k.flatten(0, 1), v.flatten(0, 1), bias, bias.new_zeros(slots * packing.rows) if eight_bit else None)
 
 
-def ranges_of(k: Tensor, v: Tensor, bias: Tensor, is_masked: bool) -> Tensor:
+def _ranges_of(k: Tensor, v: Tensor, bias: Tensor, is_masked: bool) -> Tensor:
     """What 8 bits need to know of one clip's keys and values, which are (heads, tokens, dim)."""
     from .eight_bit import measure_ranges
 
     (heads, keys, _), constants = k.shape, head_constants(k.shape[2])
     ranges = bias.new_zeros(heads, 2 * constants["WIDTH"])
-    measure_ranges[(heads * -(-keys // 128),)](
-        k,
-        v,
-        bias,
-        ranges,
-        *unit_strides(k),
-        *unit_strides(v),
-        heads,
-        keys,
-        keys * is_masked,
-        **constants,
-        **COMPILE_OPTIONS,
-    )
+    measure_ranges[(heads * -(-keys // 64),)](
+        k, v, bias, ranges, *unit_strides(k), *unit_strides(v), heads, keys, keys * is_masked,
+        **constants, **COMPILE_OPTIONS,
+    )  # fmt: skip
     return ranges
 
 
@@ -114,7 +105,7 @@ def _attend(call: Call, planner: Planner, shape: BlockShape, start: Starter, eig
     biases = plan.keys.bias if call.mask is None else plan.keys.bias * LOG2_E
 
     for entry, (bias, key_order, limits) in enumerate(zip(biases, plan.keys.order, plan.keys.limits, strict=True)):
-        ranges = ranges_of(k[entry], v[entry], bias, call.mask is not None) if eight_bit else None
+        ranges = _ranges_of(k[entry], v[entry], bias, call.mask is not None) if eight_bit else None
         for pack, heads in zip(packs, head_rows, strict=True):
             pack_keys[(len(group_bounds) - 1, len(pack))](
                 k[entry], v[entry], bias, packed.k, packed.v, packed.bias, packed.key_steps, ranges,

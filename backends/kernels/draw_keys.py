@@ -5,12 +5,13 @@ key was drawn and with what surprise. The second turns each group's bytes into i
 as long: scattered stores want many warps, and products many registers.
 
 The first also sums what the sample misses of that attention. Much of this error is common to the group's queries, and
-`correct_output` takes it out.
+the attention kernels take it out. For the 8-bit kernel it quantizes the keys and values that it reads.
 """
 
 import triton
 import triton.language as tl
 
+from .eight_bit_lists import pack_rows
 from .key_lists import KEY_BITS, LIST_BLOCK, NEVER, NO_KEY, SURPRISE_STEP
 from .token_rows import GROUP, for_any_size, head_rows, load_rows, mask_of
 
@@ -38,11 +39,12 @@ def weigh_scores(scores: tl.tensor, level: tl.tensor, prior: tl.tensor, lot: tl.
 @for_any_size
 def mark_keys(
     k: tl.tensor, v: tl.tensor, centres: tl.tensor, priors: tl.tensor, lots: tl.tensor, levels: tl.tensor,
-    marks: tl.tensor, part_values: tl.tensor, part_weights: tl.tensor,
+    marks: tl.tensor, part_values: tl.tensor, part_weights: tl.tensor, key_bias: tl.tensor, summaries: tl.tensor,
+    packed_k: tl.tensor, packed_v: tl.tensor, key_steps: tl.tensor,
     k_head: int, k_token: int, v_head: int, v_token: int, heads_per_kv: int, first_head: int,
-    groups: int, all_keys: int, key_blocks: int, part_blocks: int,
+    groups: int, all_keys: int, masked_keys: int, key_blocks: int, part_blocks: int,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    MASKED: tl.constexpr,
+    MASKED: tl.constexpr, EIGHT_BIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some groups against one part of the keys."""
     group, part, slot = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(1), tl.program_id(2)
@@ -76,6 +78,17 @@ def mark_keys(
     tl.store(part_weights + 2 * at, missed_weight, real)
     tl.store(part_weights + 2 * at + 1, weight, real)
     tl.store(part_values + at.to(tl.int64)[:, None] * WIDTH + cols[None, :], missed_value, real[:, None])
+    if EIGHT_BIT:  # the programs of one part share this work, and find its rows still in the cache
+        for first in range(start + tl.program_id(0) * BLOCK_N, end, tl.num_programs(0) * BLOCK_N):
+            at_key = first + lane
+            visible = at_key < all_keys
+            if MASKED:
+                visible &= mask_of(key_bias, at_key, masked_keys) != float("-inf")
+            wanted = tl.where(visible, at_key, -1)
+            pack_rows(
+                load_rows(k_rows, wanted, cols, DIM), load_rows(v_rows, wanted, cols, DIM), visible, summaries, head,
+                (packed_k, packed_v, key_steps), slot.to(tl.int64) * key_blocks * GROUP + at_key,
+            )  # fmt: skip
 
 
 @triton.jit

@@ -5,8 +5,11 @@ RTX cards multiply int8 four times as fast as they sum in float32, and sum in fl
 Queries and keys get the same rotation, which keeps their scores and spreads outlier channels. Keys lose their mean
 first, which softmax ignores. Each row then has its own step, so a sink's long key coarsens no other.
 
-Float16 sums have two levels. The near one takes `NEAR_KEYS` keys and costs half the registers of float32. The far one
-is the weighted mean of the near ones. Values are scaled so that neither can overflow, whatever bfloat16 held.
+Keys come in stretches. Within one the softmax's peak stands still, so the loop neither tracks a maximum nor rescales,
+and its sums take half the registers of float32. They then join the mean of the stretches before. The peak is always a
+score that was seen, so nothing that matters underflows. A stretch whose weights grew too large for float16, which takes
+a score about 10 above the peak, is searched for its own peak and walked again. Values are scaled so that nothing else
+can overflow, whatever bfloat16 held.
 """
 
 import triton
@@ -15,11 +18,13 @@ import triton.language as tl
 from .softmax import LOWEST_PEAK
 from .token_rows import for_any_size, head_rows, load_rows, mask_of, scrambled, spread_sample
 
-NEAR_KEYS = tl.constexpr(1024)
-LARGEST_VALUE = tl.constexpr(32.0)
+STRETCH = tl.constexpr(1024)
+LARGEST_VALUE = tl.constexpr(4.0)
+LARGEST_TOTAL = tl.constexpr(16000.0)  # of a stretch's weights: times the largest value, float16 still holds it
+HEADROOM = tl.constexpr(1.0)  # added to the peak, in powers of two
 ROTATED = tl.constexpr(64)  # channels that are mixed together
 MEAN_SAMPLES = tl.constexpr(512)
-# A sum that starts from these bits can be read as a float32 that is larger by this much, with no conversion.
+# A float32 that is larger by this much holds the nearest integer in its low bits, so neither needs a conversion.
 OFFSET, OFFSET_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
@@ -39,21 +44,26 @@ def rotated(x: tl.tensor) -> tl.tensor:
 def quantized(x: tl.tensor) -> tl.tuple:
     """Rows in int8, and their steps. A plain cast would truncate, which doubles the error."""
     step = tl.maximum(tl.max(tl.abs(x), 1), 1e-20) * (1 / 127) + tl.sum(x * 0, 1)  # a NaN must still show
-    x *= (1.0 / step)[:, None]
-    return (x + tl.where(x < 0, -0.5, 0.5)).to(tl.int8), step
+    return (x * (1.0 / step)[:, None] + OFFSET).to(tl.int32, bitcast=True).to(tl.int8), step
 
 
 @triton.jit
-def prepared(keys: tl.tensor, values: tl.tensor, visible: tl.tensor, ranges: tl.tensor) -> tl.tuple:
-    """Keys as they are quantized, and values as they are stored. `ranges` is one head's row of `measure_ranges`."""
-    mean = tl.load(ranges + tl.arange(0, keys.shape[1])).to(keys.dtype)
-    centred = tl.where(visible[:, None], keys - mean[None, :], 0.0).to(keys.dtype)
-    return rotated(centred), values.to(tl.float32) * (1.0 / value_unit(ranges, keys.shape[1]))
+def prepared(keys: tl.tensor, values: tl.tensor, visible: tl.tensor, mean: tl.tensor, unit: tl.tensor) -> tl.tuple:
+    """Keys as they are quantized, and values as they are stored. `mean` is that of the head's keys."""
+    centred = tl.where(visible[:, None], keys - mean.to(keys.dtype)[None, :], 0.0).to(keys.dtype)
+    return rotated(centred), values.to(tl.float32) * (1.0 / unit)
 
 
 @triton.jit
-def value_unit(ranges: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.load(ranges + WIDTH), 1e-20) * (1 / LARGEST_VALUE)
+def value_unit(largest: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.load(largest), 1e-20) * (1 / LARGEST_VALUE)
+
+
+@triton.jit
+def raise_largest(largest: tl.tensor, values: tl.tensor) -> None:
+    """Positive floats are ordered as their bits are."""
+    bits = tl.max(tl.max(tl.abs(values.to(tl.float32)), 1), 0).to(tl.int32, bitcast=True)
+    tl.atomic_max(largest.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
 
 
 @for_any_size
@@ -62,15 +72,12 @@ def measure_ranges(
     k_head: int, k_token: int, v_head: int, v_token: int, kv_heads: int, all_keys: int, masked_keys: int,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Into a row of zeros for each head: a sample's mean key, then the largest value. A program takes 128 values."""
+    """Into a row of zeros for each head: a sample's mean key, then the largest value. A program takes 64 values."""
     head, block, cols = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads, tl.arange(0, WIDTH)
     ranges += head * 2 * WIDTH
-    rows, largest = head_rows(v, head, v_head, v_token, STRIDE_UNIT), 0.0
-    for first in tl.static_range(0, 128, 64):
-        key = block * 128 + first + tl.arange(0, 64)
-        key = tl.where((key < all_keys) & (mask_of(key_bias, key, masked_keys) != float("-inf")), key, -1)
-        largest = tl.maximum(largest, tl.max(tl.max(tl.abs(load_rows(rows, key, cols, DIM).to(tl.float32)), 1), 0))
-    tl.atomic_max((ranges + WIDTH).to(tl.pointer_type(tl.int32)), largest.to(tl.int32, bitcast=True), sem="relaxed")
+    key = block * 64 + tl.arange(0, 64)
+    key = tl.where((key < all_keys) & (mask_of(key_bias, key, masked_keys) != float("-inf")), key, -1)
+    raise_largest(ranges + WIDTH, load_rows(head_rows(v, head, v_head, v_token, STRIDE_UNIT), key, cols, DIM))
     if block == 0:
         k_rows, total, count = head_rows(k, head, k_head, k_token, STRIDE_UNIT), tl.zeros([WIDTH], tl.float32), 0.0
         for start in range(0, MEAN_SAMPLES, 64):
@@ -98,61 +105,53 @@ def opened(sums: tl.tensor) -> tl.tensor:
     return sums
 
 
-IS_COMPILED = tl.constexpr(isinstance(opened, triton.JITFunction))  # Triton's interpreter runs no assembly
-
-
 @triton.jit
-def decayed(sums: tl.tensor, decay: tl.tensor) -> tl.tensor:
-    """Left to itself, the compiler swaps each pair of float16 before the product, and back after it."""
-    factors = decay.to(sums.dtype)[:, None]
-    if sums.dtype == tl.float16 and IS_COMPILED:
-        sums = tl.inline_asm_elementwise("mul.f16x2 $0, $1, $2;", "=r,r,r", [sums, factors], tl.float16, True, 2)
-    else:
-        sums *= factors
-    return sums
-
-
-@triton.jit
-def start_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr, HALF_SUMS: tl.constexpr) -> tl.tuple:
-    """The near sums, peak and total, then the far ones. Without `HALF_SUMS` the near ones are all there is."""
-    peak, total = tl.full([ROWS], LOWEST_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, WIDTH // 2], tl.uint32) if HALF_SUMS else tl.zeros([ROWS, WIDTH], tl.float32)
-    return sums, peak, total, sums, peak, total
-
-
-@triton.jit
-def joined_sums(state: tl.tuple) -> tl.tuple:
-    """The mean of all values so far in float32, and their total weight. It is zeros for a row that saw no key."""
-    near, peak, total, far, far_peak, far_total = state
-    far_total *= tl.exp2(far_peak - peak)
-    total += far_total
-    inverse = 1.0 / tl.where(total == 0, 1.0, total)
-    mean = opened(near).to(tl.float32) * inverse[:, None]
-    if near.dtype == tl.uint32:
-        mean += opened(far).to(tl.float32) * (far_total * inverse)[:, None]
-    return mean, total
-
-
-@triton.jit
-def absorb_int8(
-    state: tl.tuple, queries: tl.tuple, keys: tl.tensor, key_steps: tl.tensor, bias: tl.tensor, values: tl.tensor,
-    block: tl.tensor,
-) -> tl.tuple:  # fmt: skip
-    """Take in block number `block`. `queries` is int8 rows, and their steps times the scale."""
-    near, peak, total, far, far_peak, far_total = state
+def logits_of(queries: tl.tuple, block: tl.tuple, peak: tl.tensor, BIASED: tl.constexpr) -> tl.tensor:
+    """In powers of two, less `peak`. `queries` is int8 rows, and their steps times the scale."""
     rows, row_scale = queries
+    keys, key_steps, bias, _values = block
     start = tl.full([rows.shape[0], keys.shape[0]], OFFSET_BITS, tl.int32)
     scores = tl.dot(rows, keys.T, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
-    scores = scores * key_steps[None, :] - (key_steps * OFFSET)[None, :]
-    if bias is not None:
-        scores, row_scale = scores * row_scale[:, None] + bias[None, :], tl.full(row_scale.shape, 1.0, tl.float32)
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * row_scale)
-    weights, decay, peak = tl.exp2(scores * row_scale[:, None] - new_peak[:, None]), tl.exp2(peak - new_peak), new_peak
-    total = total * decay + tl.sum(weights, 1)
-    sums = opened(near)
-    near = carried(tl.dot(weights.to(tl.float16), values, decayed(sums, decay), out_dtype=sums.dtype))
-    if near.dtype == tl.uint32:  # noqa: SIM102, settled when compiling
-        if tl.cast(block + 1, tl.uint32) % (NEAR_KEYS // keys.shape[0]) == 0:
-            mean, far_total = joined_sums((near, peak, total, far, far_peak, far_total))
-            near, total, far, far_peak = tl.zeros_like(near), tl.zeros_like(total), carried(mean.to(tl.float16)), peak
-    return near, peak, total, far, far_peak, far_total
+    logits = (scores * row_scale[:, None] - (row_scale * OFFSET)[:, None]) * key_steps[None, :] - peak[:, None]
+    if BIASED:
+        logits += bias[None, :]
+    return logits
+
+
+@triton.jit
+def start_mean(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The weighted mean of the values so far, the peak, and their total weight against it."""
+    mean = carried(tl.zeros([ROWS, WIDTH], tl.float16))
+    return mean, tl.full([ROWS], LOWEST_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
+
+
+@triton.jit
+def absorb_blocks(
+    state: tl.tuple, queries: tl.tuple, source: tl.tuple, first: tl.tensor, last: tl.tensor,
+    READ: tl.constexpr, BIASED: tl.constexpr, BLOCK_N: tl.constexpr, HALF_SUMS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`READ(source, number, ...)` gives a block's int8 keys, their steps, their bias and their values."""
+    mean, peak, total = state
+    ROWS: tl.constexpr = queries[0].shape[0]
+    WIDTH: tl.constexpr = queries[0].shape[1]
+    SUMS: tl.constexpr = tl.float16 if HALF_SUMS else tl.float32
+    searched = first + 1  # blocks before this one have had their say on the peak
+    while first < last:
+        end = tl.minimum(first + STRETCH // BLOCK_N, last)
+        for i in tl.range(first, searched, num_stages=1):
+            logits = logits_of(queries, READ(source, i, BLOCK_N, WIDTH), tl.zeros_like(peak), BIASED)
+            new_peak = tl.maximum(peak, tl.max(logits, 1) + HEADROOM)
+            peak, total = new_peak, total * tl.exp2(peak - new_peak)
+        sums, weight = carried(tl.zeros([ROWS, WIDTH], SUMS)), tl.zeros([ROWS], tl.float32)
+        for i in range(first, end):
+            block = READ(source, i, BLOCK_N, WIDTH)
+            weights = tl.exp2(logits_of(queries, block, peak, BIASED))
+            weight += tl.sum(weights, 1)
+            sums = carried(tl.dot(weights.to(tl.float16), block[3], opened(sums), out_dtype=SUMS))
+        if (tl.max(weight, 0) > LARGEST_TOTAL) & (searched < end):
+            searched = end
+        else:
+            inverse = 1.0 / tl.where(total + weight == 0, 1.0, total + weight)
+            joined = (opened(mean).to(tl.float32) * total[:, None] + opened(sums).to(tl.float32)) * inverse[:, None]
+            mean, total, first = carried(joined.to(tl.float16)), total + weight, end
+    return mean, peak, total

@@ -85,7 +85,8 @@ def attend_lists(
     head = head.to(gl.int64)
     target = checks + head * (BLOCK * DIM) if is_check else out + head * out_head * 8
     out_token = gl.where(is_check, DIM // 8, out_token)
-    tensors = (q + head * q_head * 8, q_token, target, out_token, q_rows, out_rows, missed_values, missed_weights, group)
+    q += head * q_head * 8
+    tensors = (q, q_token, target, out_token, q_rows, out_rows, missed_values, missed_weights, group)
     sources = (k + kv_head * k_head * 8, k_token, v + kv_head * v_head * 8, v_token, key_bias, masked_keys, entries)
     staging = gl.allocate_shared_memory(q.dtype.element_ty, [2, HALF, DIM], SWIZZLED)
     sizes = gl.allocate_shared_memory(gl.float32, [BLOCK], FLAT)

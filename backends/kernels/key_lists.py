@@ -23,20 +23,31 @@ LIST_BLOCK = tl.constexpr(adaptive_constants.GROUP)
 
 @triton.jit
 def entry_bias(entry: tl.tensor, key_bias: tl.tensor) -> tl.tensor:
-    """In powers of two. `key_bias` is None for a call without a mask."""
-    bias = tl.where(entry < 0, float("-inf"), (entry >> KEY_BITS).to(tl.float32) * SURPRISE_STEP)
+    """In powers of two. `key_bias` is None for a call without a mask.
+
+    Padding then stands for the first key at 2^-128 of its weight, which changes nothing and needs no comparison.
+    """
+    bias = (entry & ~KEY_MASK).to(tl.float32) * (SURPRISE_STEP / 2**KEY_BITS)
     if key_bias is not None:
-        bias += tl.load(key_bias + (entry & KEY_MASK)) * LOG2_E
+        bias += tl.load(key_bias + (entry & KEY_MASK), entry >= 0, float("-inf")) * LOG2_E
     return bias
 
 
 @triton.jit
-def read_group_item(row: tl.tensor, entries: tl.tensor, blocks: tl.tensor, group_items: tl.tuple) -> tl.tuple:
-    """Its head, its number among all groups, its entries and their blocks. Those given serve if its list ran over."""
-    first_head, groups, lists, list_blocks, list_room = group_items
-    listed, own = tl.load(list_blocks + row), lists + row * list_room.cast(tl.int64) * LIST_BLOCK
-    entries, blocks = tl.where(listed > 0, own, entries), tl.where(listed > 0, listed, blocks)
-    return first_head + row // groups, first_head * groups + row, entries, blocks
+def either(condition: tl.tensor, a: tl.tensor, a_offset: tl.tensor, b: tl.tensor, b_offset: tl.tensor) -> tl.tensor:
+    """For AMD, Triton 3.6 miscompiles a choice between pointers that already have their offsets."""
+    return tl.where(condition, a, b) + tl.where(condition, a_offset, b_offset)
+
+
+@triton.jit
+def read_group_item(
+    row: tl.tensor, is_long: tl.tensor, keys: tl.tensor, key_blocks: tl.tensor, items: tl.tuple
+) -> tl.tuple:
+    """Its head, its number among all groups, its entries and their blocks. They are all keys if its list ran over."""
+    first_head, groups, lists, list_blocks, list_room = items
+    listed = tl.where(is_long, 0, tl.load(list_blocks + row))
+    entries = either(listed > 0, lists, row * list_room.cast(tl.int64) * LIST_BLOCK, keys, 0)
+    return first_head + row // groups, first_head * groups + row, entries, tl.where(listed > 0, listed, key_blocks)
 
 
 @triton.jit
@@ -49,14 +60,12 @@ def read_list_item(program: tl.tensor, long_items: tl.tuple, members: tl.tensor,
     long_programs, per_head, long_rows, keys, key_blocks = long_items
     is_long, index = program < long_programs, program % per_head
     row = tl.maximum(program - long_programs, 0)
-    head, group, entries, blocks = read_group_item(row, keys, key_blocks, group_items)
+    head, group, entries, blocks = read_group_item(row, is_long, keys, key_blocks, group_items)
     # The check's queries come first in their table, and then the rows of its buffer.
-    sources = tl.where(is_long, long_rows + (index + (index > 0)) * LIST_BLOCK, members + group * LIST_BLOCK)
-    targets = tl.where(is_long, long_rows + (index + 1) * LIST_BLOCK, members + group * LIST_BLOCK)
-    return (
-        tl.where(is_long, program // per_head, head), is_long & (index == 0), tl.where(is_long, -1, group),
-        sources, targets, tl.where(is_long, keys, entries), tl.where(is_long, key_blocks, blocks),
-    )  # fmt: skip
+    sources = either(is_long, long_rows, (index + (index > 0)) * LIST_BLOCK, members, group * LIST_BLOCK)
+    targets = either(is_long, long_rows, (index + 1) * LIST_BLOCK, members, group * LIST_BLOCK)
+    head, group = tl.where(is_long, program // per_head, head), tl.where(is_long, -1, group)
+    return head, is_long & (index == 0), group, sources, targets, entries, blocks
 
 
 @triton.jit

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from . import adaptive_constants
-from .head_statistics import OF_K, OF_Q, OF_V, load_centred, read_summary
+from .eight_bit import raise_largest
+from .head_statistics import OF_K, OF_Q, OF_V, largest_value_at, load_centred, read_summary
 from .key_lists import NEVER, NO_KEY, SURPRISE_STEP
 from .softmax import LOG2_E
 from .token_rows import GROUP, for_any_size, head_rows, load_finite, load_rows, mask_of, spread_sample
@@ -84,13 +85,16 @@ def score_variances(
 def measure_values(
     v: tl.tensor, keys: tl.tensor, summaries: tl.tensor, lengths: tl.tensor,
     v_head: int, v_token: int, heads_per_kv: int, heads: int, key_blocks: int,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, STEP: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, STEP: tl.constexpr, EIGHT_BIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Their distance from the mean value, as a multiple of the typical one."""
     head, rank = tl.program_id(0) % heads, tl.program_id(0) // heads * STEP + tl.arange(0, STEP)
     cols, rows = tl.arange(0, WIDTH), head_rows(v, head // heads_per_kv, v_head, v_token, STRIDE_UNIT)
     mean, typical = read_summary(summaries, head, OF_V, cols, WIDTH)
-    value = load_rows(rows, tl.load(keys + rank), cols, DIM).to(tl.float32) - mean[None, :]
+    value = load_rows(rows, tl.load(keys + rank), cols, DIM).to(tl.float32)
+    if EIGHT_BIT:
+        raise_largest(largest_value_at(summaries, head, WIDTH), value)
+    value -= mean[None, :]
     length = tl.sqrt(tl.sum(value * value, 1)) / typical
     tl.store(lengths + head * key_blocks * GROUP + rank, tl.minimum(tl.maximum(length, 1 / LENGTH_RANGE), LENGTH_RANGE))
 
@@ -120,7 +124,7 @@ def describe_keys(
 
     # Neighbours in the queries' order are alike, so even spacing draws each kind of key in its due share.
     place = tl.where(rank < placed_keys, tl.load(places + head * query_count + rank, rank < placed_keys), rank)
-    turn = place.to(tl.uint32) * GOLDEN + seed.to(tl.uint32) * 2
+    turn = place.to(tl.uint32) * GOLDEN + tl.cast(seed, tl.uint32) * 2
     luck = tl.minimum(tl.log2(((turn >> 9).to(tl.float32) + 0.5) * 2**-23) * (-1 / SURPRISE_STEP) + 1, NEVER)
 
     at = head * key_blocks * GROUP + tl.where(rank < all_keys, tl.load(ranked_keys + rank, rank < all_keys), rank)

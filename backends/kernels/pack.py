@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .block_table import HEAD_ROW
-from .eight_bit import prepared, quantized
+from .eight_bit import prepared, quantized, value_unit
 
 
 @triton.jit
@@ -51,7 +51,8 @@ def pack_keys(
         keys = tl.load(k + ((head * k_head + token * k_token) * STRIDE_UNIT)[:, None] + cols[None, :], wanted, 0.0)
         values = tl.load(v + ((head * v_head + token * v_token) * STRIDE_UNIT)[:, None] + cols[None, :], wanted, 0.0)
         if key_steps is not None:
-            keys, values = prepared(keys, values, bias > float("-inf"), ranges + head * 2 * WIDTH)
+            mean, unit = tl.load(ranges + head * 2 * WIDTH + cols), value_unit(ranges + (head * 2 + 1) * WIDTH)
+            keys, values = prepared(keys, values, bias > float("-inf"), mean, unit)
         store_keys(packed_k, key_steps, head_row + row, keys, real)
         tl.store(packed_v + (head_row + row)[:, None] * WIDTH + cols[None, :], values, real[:, None])
         if slot == 0:

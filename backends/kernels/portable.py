@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .block_table import HEAD_ROW, ITEM_HEADER, locate_item, read_item
-from .eight_bit import absorb_int8, joined_sums, quantized, rotated, start_sums, value_unit
+from .eight_bit import absorb_blocks, opened, quantized, rotated, start_mean, value_unit
 from .softmax import HEADROOM, absorb_block, finish_softmax, overflowed, start_softmax
 
 
@@ -51,28 +51,31 @@ def item_rows(
 
 
 @triton.jit
+def read_int8_block(source: tl.tuple, i: tl.tensor, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    packed, key_steps, lists = source
+    packed_k, packed_v, packed_bias, head_row = packed
+    row = head_row + tl.load(lists[0] + i)
+    return (
+        load_block(packed_k, row, WIDTH, BLOCK_N, False), tl.load(key_steps + row + tl.arange(0, BLOCK_N)),
+        block_bias(lists, packed_bias, i, BLOCK_N), load_block(packed_v, row, WIDTH, BLOCK_N, False),
+    )  # fmt: skip
+
+
+@triton.jit
 def attend_int8_item(
     tensors: tl.tensor, packed: tl.tensor, key_steps: tl.tensor, unit: tl.tensor, lists: tl.tensor, scale: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     HALF_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
     q, q_token, out, out_token, positions = tensors
-    packed_k, packed_v, packed_bias, head_row = packed
-    starts, _bits, _whole, unbiased, blocks = lists
+    _starts, _bits, _whole, unbiased, blocks = lists
     pointers, real = item_rows(q, q_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
-    queries, steps = quantized(rotated(tl.load(pointers, real, 0.0)))
-    state = start_sums(BLOCK_M, WIDTH, HALF_SUMS)
-    for BIASED in tl.static_range(2):
-        for i in range(unbiased if BIASED else 0, blocks if BIASED else unbiased):
-            row = head_row + tl.load(starts + i)
-            state = absorb_int8(
-                state, (queries, steps * scale), load_block(packed_k, row, WIDTH, BLOCK_N, False),
-                tl.load(key_steps + row + tl.arange(0, BLOCK_N)),
-                block_bias(lists, packed_bias, i, BLOCK_N) if BIASED else None,
-                load_block(packed_v, row, WIDTH, BLOCK_N, False), i,
-            )  # fmt: skip
+    rows, steps = quantized(rotated(tl.load(pointers, real, 0.0)))
+    state, queries, source = start_mean(BLOCK_M, WIDTH), (rows, steps * scale), (packed, key_steps, lists)
+    state = absorb_blocks(state, queries, source, unbiased * 0, unbiased, read_int8_block, False, BLOCK_N, HALF_SUMS)
+    state = absorb_blocks(state, queries, source, unbiased, blocks, read_int8_block, True, BLOCK_N, HALF_SUMS)
     pointers, real = item_rows(out, out_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
-    tl.store(pointers, joined_sums(state)[0] * unit, real)
+    tl.store(pointers, opened(state[0]).to(tl.float32) * unit, real)
 
 
 @triton.jit
@@ -145,7 +148,7 @@ def attend_blocks(
     tensors = (q, q_token, out, out_token, item + ITEM_HEADER)
     packed = (packed_k, packed_v, packed_bias, slot * rows)
     if key_steps is not None:
-        unit = value_unit(ranges + head // heads_per_kv * 2 * WIDTH, WIDTH)
+        unit = value_unit(ranges + (head // heads_per_kv * 2 + 1) * WIDTH)
         attend_int8_item(
             tensors, packed, key_steps, unit, lists, scale, DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, HALF_SUMS
         )
