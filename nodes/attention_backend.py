@@ -41,7 +41,7 @@ class AttentionBackendPatch:
         strict = (
             "Off: a backend that this machine lacks gives way to auto, with a notice. "
             "On: that is an error, and so is any call that the backend cannot compute; and adaptive_sparse stays "
-            "sparse even where dense attention would be faster."
+            "sparse even where it expects to be slower."
         )
         titles = " or ".join(method.settings_title for method in METHODS.values())
         settings = f"From {titles}, whichever goes with the backend. Without it, that node's defaults apply."

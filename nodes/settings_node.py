@@ -64,6 +64,12 @@ def layer_inputs() -> dict[str, Input]:
             advanced=True,
         ),
         "min_tokens": widget(
-            "INT", SparseSettings.min_tokens, "Shorter sequences stay dense.", min=0, max=1 << 24, advanced=True
+            "INT",
+            SparseSettings.min_tokens,
+            "Attention over fewer tokens stays dense, since it would gain little. On most models, 8192 is about "
+            "a picture of 1450x1450, or 21 frames at 480p.",
+            min=0,
+            max=1 << 24,
+            advanced=True,
         ),
     }
