@@ -95,9 +95,9 @@ def ltx(grid=GRID):
     return Tiny(made, prompts() | masks("prompt_attention_mask") | video_size(32, 8, grid))
 
 
-def flux(size=(24, 32), text=TEXT):
+def flux(size=(24, 32), text=TEXT, heads=4):
     transformer = diffusers.FluxTransformer2DModel(
-        in_channels=16, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=4,
+        in_channels=16, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=heads,
         joint_attention_dim=16, pooled_projection_dim=8, axes_dims_rope=(4, 6, 6),
     )  # fmt: skip
     made = pipeline(diffusers.FluxPipeline, "text_encoder_2", "tokenizer_2", transformer=transformer)

@@ -26,6 +26,7 @@ CASES = {
     "stacked prompts": (tiny_pipelines.ltx, {}, ADAPTIVE, True),
     "two streams": (tiny_pipelines.flux, {}, ADAPTIVE, True),
     "two odd streams": (tiny_pipelines.flux, {"size": (25, 31), "text": 7}, ADAPTIVE, False),
+    "two streams and odd heads": (tiny_pipelines.flux, {"heads": 7}, ADAPTIVE, False),
     "two streams and a mask": (tiny_pipelines.qwen_image, {}, ADAPTIVE, True),
 }
 
@@ -40,6 +41,11 @@ def gather_uneven(outputs, tensor, group=None, all_gather=torch.distributed.all_
 
 def without_text_mask(module, args, kwargs):
     return args, kwargs | {"encoder_attention_mask": None}
+
+
+def linear_in_float64(x, weight, bias=None, linear=torch.nn.functional.linear):
+    """Some CPUs round a product of a few rows differently, and that is enough to change a group."""
+    return linear(x.double(), weight.double(), None if bias is None else bias.double()).float()
 
 
 def sample_all(rank, count):
@@ -77,5 +83,6 @@ if __name__ == "__main__":
     checkout.load_pack()
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     torch.distributed.all_gather = gather_uneven
+    torch.nn.functional.linear = linear_in_float64
     alone = sample_all(0, 1)
     torch.save({1: [alone]} | {n: on_ranks(n, sys.argv[1], sample_all) for n in (2, 4)}, f"{sys.argv[1]}/all.pt")

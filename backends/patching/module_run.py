@@ -179,12 +179,10 @@ class DenoiserCall:
             run.end_step_if_last(self._moment)
 
     def _note_exchange(self, call: SdpaCall) -> None:
-        ranks, streams, heads = self._ranks, self._tokens.streams, self._denoiser.size.heads
-        if ranks.count == 1 or call.heads != len(replace(ranks, own=0).own_heads(heads)):
-            return
-        call.empty_heads = call.heads - len(ranks.own_heads(heads))
-        if streams and call.queries == call.keys == sum(streams):
-            call.places = exchanged_places(streams, ranks.count, call.q.device)
+        """Dense steps follow it too: keys summed in another order round differently, which can change a group."""
+        ranks, streams = self._ranks.count, self._tokens.streams
+        if ranks > 1 and streams and call.queries == call.keys == sum(streams) and not call.is_causal:
+            call.places = exchanged_places(streams, ranks, call.q.device)
 
     def _attend_densely(self, call: SdpaCall, reason: str) -> Tensor:
         name, settings = self._run.choice.name, self._run.choice.settings
@@ -192,13 +190,13 @@ class DenoiserCall:
         if is_named and (lack := BACKENDS[name].unavailable(call.q.device)) is not None:
             raise BackendError(f"{name} cannot run on {call.q.device}. {lack}")
         try:
-            dense = call.as_given()
+            dense = call.to_call()
             eight_bit = settings and eight_bit_backend(settings, self._run.report, call, dense)
             backend = eight_bit or backend_for(name if is_named else "auto", dense)
         except (ValueError, BackendError) as refusal:
             return self._leave_to_sdpa(call, str(refusal))
         self._run.report.count(backend.describe(dense) if is_named else auto.describe(backend, dense), reason)
-        return backend.attend(dense)
+        return call.restore(backend.attend(dense))
 
     def _leave_to_sdpa(self, call: SdpaCall, refusal: str) -> Tensor:
         choice = self._run.choice

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from ..checks import make_call
 from ..contract import Call
@@ -25,14 +25,13 @@ class SdpaCall:
     enable_gqa: bool
     hidden_keys: range = range(0)  # text beyond `text_length`
     places: Tensor | None = None  # of the tokens, if they are not in the model's order
-    empty_heads: int = 0  # at the end, where the ranks do not divide the heads
 
     needs_full_precision = False  # SDPA has no such mark
     chosen_attention = ""  # any other attention never reaches the patch
 
     @property
     def heads(self) -> int:
-        return self.q.shape[1] - self.empty_heads
+        return self.q.shape[1]
 
     @property
     def queries(self) -> int:
@@ -57,23 +56,17 @@ class SdpaCall:
         return "it has dropout" if self.dropout else None
 
     def to_call(self) -> Call:
-        """For a sparse method: in the model's order, and without empty heads. `restore` undoes both."""
-        call = self.as_given()
-        if self.empty_heads:
-            call = replace(call, q=call.q[:, : self.heads], k=call.k[:, : self.heads], v=call.v[:, : self.heads])
-        if (places := self.places) is None or call.has_query_mask:
+        """In the model's order, which `restore` undoes. Raises ValueError if no backend knows such a call."""
+        call = make_call(self.q, self.k, self.v, mask=self._whole_mask(), scale=self.scale, causal=self.is_causal)
+        if (places := self.places) is None:
             return call
-        mask = call.mask if call.mask is None or call.mask.shape[3] == 1 else call.mask[..., places]
+        mask = call.mask
+        for axis in (2, 3):
+            mask = mask if mask is None or mask.shape[axis] == 1 else mask.index_select(axis, places)
         return replace(call, q=call.q[:, :, places], k=call.k[:, :, places], v=call.v[:, :, places], mask=mask)
 
     def restore(self, output: Tensor) -> Tensor:
-        if self.places is not None:
-            output = torch.empty_like(output).index_copy_(2, self.places, output)
-        return pad(output, (0, 0, 0, 0, 0, self.empty_heads)) if self.empty_heads else output
-
-    def as_given(self) -> Call:
-        """Raises ValueError if the tensors make no call that a backend knows."""
-        return make_call(self.q, self.k, self.v, mask=self._whole_mask(), scale=self.scale, causal=self.is_causal)
+        return output if self.places is None else torch.empty_like(output).index_copy_(2, self.places, output)
 
     def run_sdpa(self) -> Tensor:
         options: dict[str, Any] = {"enable_gqa": True} if self.enable_gqa else {}
