@@ -25,7 +25,10 @@ from .sparse.running_layer import RunningLayer, between_graphs, uncompiled
 from .sparse_methods import SPARSE_RUNS
 from .torch_modes import is_capturing_graph
 
-NOT_CALLED = "The patched model has not been called. Call the module itself: its forward method skips the patch."
+NOT_CALLED = (
+    "The patched model has not been called. Call the module itself: its forward method skips the patch. "
+    "So may a graph that was compiled before apply(), until you call torch.compiler.reset()."
+)
 NO_STEP = (
     "Attention stayed dense in calls whose step the scheduler could not tell. "
     "For a sampling loop of your own, pass the denoiser to apply()."

@@ -80,6 +80,20 @@ def test_a_bare_modules_timestep_may_have_another_name():
     assert all(map(torch.equal, *runs))
 
 
+class Block(torch.nn.Module):
+    def forward(self, x):
+        return x + scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.parametrize("kind", [Block, Attention])
+def test_a_bare_modules_layers_are_found_whatever_they_are_called(kind):
+    module = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Sequential(kind(), kind(), kind()))
+    with apply(module, "adaptive_sparse", **ADAPTIVE, dense_layers="0, 2") as patch:
+        module(tokens())
+    assert "2 calls: PyTorch SDPA - in dense_layers" in patch.report()
+    assert "(layer 1)" in patch.report()
+
+
 def test_a_copy_of_a_patched_denoiser_is_not_patched(tiny, expected):
     with apply(tiny.pipeline, "adaptive_sparse", **ADAPTIVE) as patch:
         tiny.pipeline.transformer = copy.deepcopy(tiny.pipeline.transformer)

@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module
 
 from ..sparse.model_call import ExpectedSequence, ModelSize
-from ..sparse.running_layer import find_blocks, uncompiled
+from ..sparse.running_layer import find_blocks, find_layers, uncompiled
 
 Inputs = Mapping[str, Any]  # the arguments of one model call, by name
 
@@ -35,6 +35,11 @@ class Layout:
     read: Callable[[Any, Inputs], Tokens]  # from the model's config and inputs
     blocks: tuple[str, ...] = ("transformer_blocks",)  # what holds the layers, in their order
     is_video: bool = True
+
+    def layers_of(self, network: Module) -> dict[Module, int]:
+        holders = (getattr(network, name) for name in self.blocks)
+        blocks = (block for holder in holders if holder is not None for block in find_blocks(holder))
+        return {block: layer for layer, block in enumerate(blocks)}
 
 
 def _length(inputs: Inputs, name: str = "encoder_hidden_states") -> int:
@@ -117,9 +122,7 @@ class Denoiser:
         self._config = getattr(network, "config", None)
         layout = LAYOUTS.get(kind) if type(network).__module__.startswith("diffusers.") else None
         self._read = layout.read if layout else _unknown
-        holders = [getattr(network, name) for name in layout.blocks] if layout else [network]
-        blocks = (block for holder in holders if holder is not None for block in find_blocks(holder))
-        self.layers = {block: layer for layer, block in enumerate(blocks)}
+        self.layers = layout.layers_of(network) if layout else find_layers(network)
         heads = getattr(self._config, "num_attention_heads", 0)
         self.size = ModelSize(
             layout.name if layout else kind,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.nn import Module, ModuleList
+from torch.nn import Module, ModuleDict, ModuleList, Sequential
 from torch.utils.hooks import RemovableHandle
 
 _ATTENTION_NAME = re.compile("attention|attn", re.IGNORECASE)
@@ -32,7 +32,7 @@ def is_attention(module: Module) -> bool:
 
 
 def find_blocks(network: Module) -> Iterator[Module]:
-    """For a model of no known family: the innermost members of module lists that hold attention, as defined."""
+    """The innermost members of module lists that hold attention, as defined."""
     for child in map(uncompiled, network.children()):
         if inner := list(find_blocks(child)):
             yield from inner
@@ -40,6 +40,20 @@ def find_blocks(network: Module) -> Iterator[Module]:
             is_attention(module) or hasattr(module, "num_heads") for module in child.modules()
         ):
             yield child
+
+
+def find_layers(network: Module) -> dict[Module, int]:
+    """For a model of no known family. Where no name shows attention, they are its longest row of like blocks."""
+    blocks = list(find_blocks(network)) or max(map(_like_blocks, network.modules()), key=len)
+    return {block: layer for layer, block in enumerate(blocks)}
+
+
+def _like_blocks(holder: Module) -> list[Module]:
+    if not isinstance(holder, ModuleList | ModuleDict | Sequential):
+        return []
+    members = [uncompiled(child) for child in holder.children()]
+    kinds = set(map(type, members))
+    return members if len(kinds) == 1 and not kinds.pop().__module__.startswith("torch.") else []
 
 
 class RunningLayer(threading.local):

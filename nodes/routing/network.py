@@ -1,5 +1,6 @@
 """A diffusion model's layers and heads: from its row in the family table, or else from its modules."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -8,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from ...backends.sparse.model_call import ExpectedSequence, ModelSize
-from ...backends.sparse.running_layer import find_blocks, uncompiled
+from ...backends.sparse.running_layer import find_layers, uncompiled
 from .families import FAMILIES, Conds, Family, UnknownSequence
 
 NOT_A_VIDEO = "the latent is not a video"
@@ -55,8 +56,15 @@ def describe(module: Any) -> Network:
             return _of_family(module, family)
         except AttributeError:
             doubt = _built_differently(family)
-    layers = {block: layer for layer, block in enumerate(find_blocks(module))}
+    layers = find_layers(module)
     return Network(module, ModelSize(type(module).__name__, len(layers)), layers, doubt=doubt)
+
+
+def fewest_keys(module: Any, latent_shape: Sequence[int], conds: Conds) -> int:
+    """That its self-attention can have. Cross-attention and text refiners have fewer, as a rule."""
+    is_known = type(uncompiled(module)).__name__ in FAMILIES
+    sequence = describe(module).sequence(latent_shape, conds)[0] if is_known else None
+    return math.prod(sequence.grid_thw) if sequence else 1
 
 
 def _of_family(module: Any, family: Family) -> Network:

@@ -13,17 +13,18 @@ TAKEN_ELSEWHERE = (
 
 
 def replaced_attention(patcher: Any) -> str | None:
-    """Names a patch that runs in place of an attention module's own code. It may or may not call the hook."""
+    """Names a patch that runs in place of an attention module, or of its code. It may or may not call the hook."""
     for path, replacement in patcher.object_patches.items():
         owner = path.removesuffix(".forward")
-        if path.startswith("diffusion_model.") and owner != path and is_attention(patcher.get_model_object(owner)):
+        if path.startswith("diffusion_model.") and is_attention(patcher.get_model_object(owner)):
             return f"{host.function_name(replacement)}, in {owner.removeprefix('diffusion_model.')}"
     return None
 
 
-def bypassed_by(replacement: str) -> str:
+def bypassed_by(replacement: str | None) -> str:
+    named = f" ({replacement})" if replacement else ""
     return (
-        f"Another node replaces this model's self-attention ({replacement}), so it never reaches this node. "
+        f"Another node replaces this model's self-attention{named}, so it never reaches this node. "
         "KJNodes' Mem Eff Sage patches do that. Remove the patch. To keep Sage for the dense calls, use "
         "Patch Sage Attention KJ, or start ComfyUI with --use-sage-attention."
     )

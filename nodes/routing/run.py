@@ -1,6 +1,5 @@
 """One sampling run of a patched model: it sets up each model call, and ends with the report."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from .allocation_graph import noting_pauses
 from .dense_route import DenseRoute
 from .families import Conds
 from .hook import Router, override_name
-from .network import describe
+from .network import fewest_keys
 from .node_reports import NodeReports
 from .prompts import PromptOrder
 from .sparse_route import SparseHost
@@ -100,7 +99,7 @@ class Run:
         self.has_later_node = False
         self.other_override: Attention | None = None
         self.replacement = no_effect.replaced_attention(self.patcher)
-        self.is_bypassed: bool | None = None  # by that replacement; None until the model has run
+        self.is_bypassed: bool | None = None  # in its self-attention; None until the model has run
         self.checked_graphs = compiled.CheckedGraphs()
 
     def during(self, sample: Callable[[], Tensor]) -> Tensor:
@@ -172,20 +171,24 @@ class Run:
             self.other_override = router.other_override
             if self.comparison is not None:
                 router.compare = self.comparison.start(module, x, t, all_conds, router.other_override)
+
+            def missed_hook() -> bool:
+                return router.most_keys < fewest_keys(module, x.shape, all_conds)
+
             watch = Stopwatch.start(x.device)
             # Each attempt gets a copy, since models write their block number into the options.
             output = apply(x, t, c_concat, c_crossattn, control, dict(options), **conds)
             self.has_later_node = not router.is_outermost
-            if router.is_outermost and self._may_be_stale(x, all_conds) and _missed_hook(router, module, x, all_conds):
+            if router.is_outermost and self._may_be_stale(x, all_conds) and missed_hook():
                 torch.compiler.reset()
                 output = apply(x, t, c_concat, c_crossattn, control, dict(options), **conds)
-                if _missed_hook(router, module, x, all_conds):
+                if missed_hook():
                     compiled.never_hooked.add(self.patcher)
                 else:
                     self.report.note(compiled.COMPILED_AGAIN)
         self.report.times.add_model_call(watch)
-        if self.replacement is not None and router.is_outermost and self.is_bypassed is not False:
-            self.is_bypassed = _missed_hook(router, module, x, all_conds)
+        if router.is_outermost and self.is_bypassed is not False:
+            self.is_bypassed = missed_hook()
         if self.prompt_order is not None:
             self.prompt_order.longest_calls.append(router.longest_call)
         if sparse is not None:
@@ -200,7 +203,8 @@ class Run:
         report, patch = self.report, self.patch
         if self.other_override is not None and not report.calls_to(name := override_name(self.other_override)):
             report.warn(f"No call reached {name}, because Attention Backend took them all. Remove one of the two.")
-        if self.replacement is not None and self.is_bypassed:
+        # Without a patch to name, a sparse method has its own words for this, and auto has lost nothing.
+        if self.is_bypassed and (self.replacement is not None or (patch.backend is not None and report.calls)):
             report.warn(no_effect.bypassed_by(self.replacement))
             return
         sparse = self.sparse.run if self.sparse else None
@@ -221,9 +225,3 @@ class Run:
         summary = self.report.summary(self.patch.choice, finished, *facts, error=error)
         details = {sparse.name: sparse.details()} if sparse else {}
         self.patch.reports.publish(summary, details | {"compare": table and table.as_json()})
-
-
-def _missed_hook(router: Router, module: Any, x: Tensor, conds: Conds) -> bool:
-    """Cross-attention or a text refiner may still have reached it."""
-    sequence, _ = describe(module).sequence(x.shape, conds)
-    return router.most_keys < (math.prod(sequence.grid_thw) if sequence else 1)

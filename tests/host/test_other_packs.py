@@ -167,6 +167,31 @@ def test_a_patch_that_replaces_the_attention_module_is_named_if_it_bypasses_us(b
         assert all(words in notice for notice in reports[0]["notices"])
 
 
+class OwnKernelAttention(torch.nn.Module):
+    def __init__(self, original):
+        super().__init__()
+        self.compute = types.MethodType(type(original).forward, original)
+
+    def forward(self, x, freqs, transformer_options):
+        return self.compute(x, freqs, {})
+
+
+@pytest.mark.parametrize("how", ["as a module", "behind ComfyUI's back"])
+def test_a_dense_backend_that_gets_only_cross_attention_says_so(how, monkeypatch, reports):
+    tiny = build("wan_t2v")
+    model = tiny.model.clone()
+    for index, block in enumerate(model.model.diffusion_model.blocks):
+        replacement = OwnKernelAttention(block.self_attn)
+        if how == "as a module":
+            model.add_object_patch(f"diffusion_model.blocks.{index}.self_attn", replacement)
+        else:
+            monkeypatch.setattr(block.self_attn, "forward", replacement.forward)
+    tiny.sample(any_backend("pytorch", tiny, model), steps=1)
+    (notice,) = reports[0]["notices"]
+    assert "Another node replaces this model's self-attention" in notice
+    assert ("OwnKernelAttention, in blocks.0.self_attn" in notice) == (how == "as a module")
+
+
 @pytest.mark.parametrize("replay_comes_first", [True, False])
 @pytest.mark.parametrize("backend", ["auto", *SPARSE])
 def test_a_node_that_replays_the_sampler_gets_one_true_report(backend, replay_comes_first, reports):
