@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from . import adaptive_constants
-from .head_statistics import ROWS, OF_Q, SKETCH, load_centred, read_summary
+from .head_statistics import OF_Q, ROWS, SKETCH, load_centred, read_summary
 from .token_rows import GROUP, as_float16, for_any_size, head_rows, spread_sample
 
 SPLIT_SAMPLES = tl.constexpr(adaptive_constants.SPLIT_SAMPLES)
