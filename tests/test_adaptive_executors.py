@@ -189,7 +189,7 @@ def test_groups_do_not_depend_on_how_nodes_are_cut_into_pieces(device, monkeypat
     pytest.importorskip("triton")
     adaptive = AdaptiveCall(clustered(device, TOKENS), 0.3)
     whole = triton_attention.group_in_triton(adaptive).numbers
-    monkeypatch.setattr("attention_backends.backends.adaptive.triton_grouping.PIECE_SIZE", 128)
+    monkeypatch.setattr("attention_backends.backends.adaptive.triton_grouping.PIECE_GROUPS", 1)
     assert torch.equal(triton_attention.group_in_triton(adaptive).numbers, whole)
     assert whole.flatten().long().bincount().tolist() == [128] * (TOKENS // 128) + [TOKENS % 128]
 

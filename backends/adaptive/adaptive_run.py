@@ -29,7 +29,8 @@ from .layer_densities import Layer, LayerDensities, root_mean_square
 RAISED_PAST_GAIN = "max_error raised its density to where dense attention is faster. A higher max_error avoids that."
 NOT_SHARED = (
     "Some prompts could not share the first prompt's groups of queries, so guidance multiplies their attention error. "
-    "They differ in their number of tokens or in their model. If the result suffers, raise density."
+    "They differ in their number of tokens or in their model, or a cache skipped the first prompt's layers. "
+    "If the result suffers, raise density."
 )
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..kernels.adaptive_constants import GROUP, SKETCH
 from .clip_tables import Clip
 
-PIECE_SIZE, PIECE_STEP = 16 * GROUP, 256  # queries that one warp takes of a node, in whole groups, and at a time
+PIECE_GROUPS = 8  # of a node, for one warp
+MANY_GROUPS = 16384  # of all heads. They fill the GPU with pieces of twice that size, which repeat less work
 
 
 def measure_spread(clip: Clip, order: Tensor, by_place: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -32,9 +33,10 @@ def _halved_order(clip: Clip, points: Tensor) -> Tensor:
     order, spare = (clip.new(*points.shape[:2], dtype=torch.int32) for _ in range(2))
     # One group gets a level too, so that no later size compiles anything.
     nodes = [1 << level for level in range(max(1, (clip.groups - 1).bit_length()))]
-    grids = [(-(-clip.groups * GROUP // (count * PIECE_SIZE)), count, clip.heads) for count in nodes]
+    piece_groups = PIECE_GROUPS * (2 if clip.heads * clip.groups >= MANY_GROUPS else 1)
+    grids = [(-(-clip.groups // (count * piece_groups)), count, clip.heads) for count in nodes]
     shared: dict[str, Any] = {
-        "positions": clip.new(*points.shape[:2], dtype=torch.uint8), "piece_size": PIECE_SIZE, "STEP": PIECE_STEP,
+        "positions": clip.new(*points.shape[:2], dtype=torch.uint8), "piece_size": piece_groups * GROUP, "STEP": 256,
         "histograms": clip.new(max(map(math.prod, grids)), POSITIONS.value, dtype=torch.int16),
     }  # fmt: skip
     for level, grid in enumerate(grids):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,8 @@ class Packed:
     k: Tensor
     v: Tensor
     bias: Tensor  # of each row, in powers of two; minus infinity for padding
-    key_steps: Tensor | None  # set when `k` is int8
+    key_steps: Tensor | None = None  # set when `k` is int8
+    key_rows: Tensor | None = None  # then also each token's row
 
 
 # Plans a call for the blocks of the kernel that will run it.
@@ -72,7 +73,11 @@ def _allocate(call: Call, slots: int, packing: PackedRows, width: int, eight_bit
     for x in (k, v):
         x[:, call.k.shape[2] :] = 0  # padding gets no weight, but zero times a stray NaN would still be NaN
     bias = call.k.new_full((packing.rows,), -math.inf, dtype=torch.float32)
-    return Packed(k.flatten(0, 1), v.flatten(0, 1), bias, bias.new_zeros(slots * packing.rows) if eight_bit else None)
+    packed = Packed(k.flatten(0, 1), v.flatten(0, 1), bias)
+    if not eight_bit:
+        return packed
+    key_rows = bias.new_empty(call.k.shape[2], dtype=torch.int32)
+    return replace(packed, key_steps=bias.new_zeros(slots * packing.rows), key_rows=key_rows)
 
 
 def _ranges_of(k: Tensor, v: Tensor, bias: Tensor, is_masked: bool) -> Tensor:
@@ -108,7 +113,7 @@ def _attend(call: Call, planner: Planner, shape: BlockShape, start: Starter, eig
         ranges = _ranges_of(k[entry], v[entry], bias, call.mask is not None) if eight_bit else None
         for pack, heads in zip(packs, head_rows, strict=True):
             pack_keys[(len(group_bounds) - 1, len(pack))](
-                k[entry], v[entry], bias, packed.k, packed.v, packed.bias, packed.key_steps, ranges,
+                k[entry], v[entry], bias, packed.k, packed.v, packed.bias, packed.key_steps, packed.key_rows, ranges,
                 heads, key_order, group_bounds,
                 *unit_strides(k)[1:], *unit_strides(v)[1:], call.heads_per_kv,
                 packing.rows, packing.summary_row, packing.summaries, **constants, STEP=32, **COMPILE_OPTIONS,
@@ -137,8 +142,8 @@ def attend_portable(call: Call, planner: Planner, launch: Launch, qk_8bit: bool 
 
             k, v = (TensorDescriptor.from_tensor(x, [launch.block_n, constants["WIDTH"]]) for x in (k, v))
         attend_blocks[(programs,)](
-            packed_k=k, packed_v=v, key_steps=packed.key_steps, ranges=ranges, heads_per_kv=call.heads_per_kv,
-            **shared, **constants, HALF_SUMS=launch.half_sums,
+            packed_k=k, packed_v=v, key_steps=packed.key_steps, key_rows=packed.key_rows, ranges=ranges,
+            heads_per_kv=call.heads_per_kv, **shared, **constants, HALF_SUMS=launch.half_sums,
             BLOCK_M=launch.block_m, BLOCK_N=launch.block_n, DESCRIPTORS=launch.descriptors,
             FIXED_PEAK=launch.fixed_peak and call.q.dtype in FIXED_PEAK_DTYPES,
             num_warps=launch.warps, num_stages=launch.stages,

@@ -79,8 +79,8 @@ def mark_keys(
     tl.store(part_weights + 2 * at + 1, weight, real)
     tl.store(part_values + at.to(tl.int64)[:, None] * WIDTH + cols[None, :], missed_value, real[:, None])
     if EIGHT_BIT:  # the programs of one part share this work, and find its rows still in the cache
-        for first in range(start + tl.program_id(0) * BLOCK_N, end, tl.num_programs(0) * BLOCK_N):
-            at_key = first + lane
+        for first in tl.range(start + tl.program_id(0) * BLOCK_M, end, tl.num_programs(0) * BLOCK_M, num_stages=1):
+            at_key = first + tl.arange(0, BLOCK_M)
             visible = at_key < all_keys
             if MASKED:
                 visible &= mask_of(key_bias, at_key, masked_keys) != float("-inf")

@@ -119,10 +119,14 @@ def logits_of(queries: tl.tuple, block: tl.tuple, peak: tl.tensor, BIASED: tl.co
 
 
 @triton.jit
-def start_mean(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """The weighted mean of the values so far, the peak, and their total weight against it."""
-    mean = carried(tl.zeros([ROWS, WIDTH], tl.float16))
-    return mean, tl.full([ROWS], LOWEST_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
+def start_mean(queries: tl.tuple, own_keys: tl.tensor, own_steps: tl.tensor, own_bias: tl.tensor) -> tl.tuple:
+    """The weighted mean of the values so far, the peak, and their total weight against it.
+
+    The peak starts at each query's score for its own key, which in sharp heads is nearly always among its highest.
+    """
+    rows, row_scale = queries
+    own = tl.sum(rows.to(tl.int32) * own_keys.to(tl.int32), 1).to(tl.float32) * row_scale * own_steps + own_bias
+    return carried(tl.zeros(rows.shape, tl.float16)), tl.maximum(own + HEADROOM, LOWEST_PEAK), tl.zeros_like(own)
 
 
 @triton.jit
@@ -142,12 +146,13 @@ def absorb_blocks(
             logits = logits_of(queries, READ(source, i, BLOCK_N, WIDTH), tl.zeros_like(peak), BIASED)
             new_peak = tl.maximum(peak, tl.max(logits, 1) + HEADROOM)
             peak, total = new_peak, total * tl.exp2(peak - new_peak)
-        sums, weight = carried(tl.zeros([ROWS, WIDTH], SUMS)), tl.zeros([ROWS], tl.float32)
+        sums, by_column = carried(tl.zeros([ROWS, WIDTH], SUMS)), tl.zeros([ROWS, 8], tl.float32)
         for i in range(first, end):
             block = READ(source, i, BLOCK_N, WIDTH)
             weights = tl.exp2(logits_of(queries, block, peak, BIASED))
-            weight += tl.sum(weights, 1)
+            by_column += tl.sum(weights.reshape(ROWS, BLOCK_N // 8, 8), 1)  # each within one thread
             sums = carried(tl.dot(weights.to(tl.float16), block[3], opened(sums), out_dtype=SUMS))
+        weight = tl.sum(by_column, 1)
         if (tl.max(weight, 0) > LARGEST_TOTAL) & (searched < end):
             searched = end
         else:

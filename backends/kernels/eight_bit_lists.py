@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .eight_bit import absorb_blocks, opened, prepared, quantized, rotated, start_mean, value_unit
 from .head_statistics import OF_K, largest_value_at, read_summary
-from .key_lists import KEY_MASK, LIST_BLOCK, entry_bias, read_group_item, with_missed
+from .key_lists import KEY_MASK, LIST_BLOCK, NO_KEY, entry_bias, read_group_item, with_missed
 from .token_rows import for_any_size, head_rows, is_real, load_rows, row_pointers
 
 
@@ -41,7 +41,7 @@ def attend_int8_lists(
     key_bias: tl.tensor, keys: tl.tensor, members: tl.tensor, lists: tl.tensor, list_blocks: tl.tensor,
     missed_values: tl.tensor, missed_weights: tl.tensor,
     q_head: int, q_token: int, out_head: int, out_token: int, first_head: int, groups: int,
-    key_blocks: int, list_room: int, scale: tl.tensor,
+    all_keys: int, key_blocks: int, list_room: int, scale: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     HALF_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -52,15 +52,18 @@ def attend_int8_lists(
     )
     rows = members + group * LIST_BLOCK + tl.program_id(0) % PARTS * BLOCK_M + tl.arange(0, BLOCK_M)
     cols, first_row = tl.arange(0, WIDTH), (head - first_head).to(tl.int64) * key_blocks * LIST_BLOCK
-    source = entries, packed_k + first_row * WIDTH, packed_v + first_row * WIDTH, key_steps + first_row
-    if key_bias is not None:
+    packed_k, packed_v, key_steps = packed_k + first_row * WIDTH, packed_v + first_row * WIDTH, key_steps + first_row
+    token = tl.load(rows)
+    int8_rows, steps = quantized(rotated(load_rows(head_rows(q, head, q_head, q_token, STRIDE_UNIT), token, cols, DIM)))
+    queries, own = (int8_rows, steps * scale), tl.where((token >= 0) & (token < all_keys), token, NO_KEY)
+    own_keys = tl.load(packed_k + (own & KEY_MASK)[:, None] * WIDTH + cols[None, :])
+    own_bias = tl.where(own < 0, float("-inf"), entry_bias(own, key_bias))
+    state = start_mean(queries, own_keys, tl.load(key_steps + (own & KEY_MASK)), own_bias)
+    source: tl.tuple = entries, packed_k, packed_v, key_steps
+    if key_bias is not None:  # a tuple cannot hold None
         source += (key_bias,)
-    queries = load_rows(head_rows(q, head, q_head, q_token, STRIDE_UNIT), tl.load(rows), cols, DIM)
-    queries, steps = quantized(rotated(queries))
-    mean, _, _ = absorb_blocks(
-        start_mean(BLOCK_M, WIDTH), (queries, steps * scale), source, blocks * 0, blocks * (LIST_BLOCK // BLOCK_N),
-        read_entries, True, BLOCK_N, HALF_SUMS,
-    )  # fmt: skip
+    last = blocks * (LIST_BLOCK // BLOCK_N)
+    mean, _, _ = absorb_blocks(state, queries, source, last * 0, last, read_entries, True, BLOCK_N, HALF_SUMS)
     result = opened(mean).to(tl.float32) * value_unit(largest_value_at(summaries, head, WIDTH))
     result = with_missed(result, (missed_values, missed_weights, group), cols)
     token, out_rows = tl.load(rows, volatile=True), head_rows(out, head, out_head, out_token, STRIDE_UNIT)

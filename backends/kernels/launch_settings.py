@@ -88,12 +88,16 @@ _SCALAR = (Launch(64, 32, 8, 1), Launch(32, 32, 8, 1), Launch(16, 32, 8, 1))
 
 _RTX = Architecture(
     "sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER,
-    int8_launches=_half_sums(Launch(128, 64, 4, 3), Launch(128, 64, 4, 2), Launch(64, 32, 4, 2)),
-    int8_list_launches=_half_sums(Launch(128, 64, 4, 3), Launch(128, 64, 4, 3), Launch(64, 32, 4, 2)),
+    int8_launches=_half_sums(Launch(128, 32, 4, 5), Launch(128, 32, 4, 3), Launch(64, 32, 4, 3)),
+    int8_list_launches=_half_sums(Launch(128, 32, 4, 5), Launch(128, 32, 4, 5), Launch(64, 32, 4, 3)),
     dense_launches=_AMPERE_DENSE,
     draw_launches=(Launch(128, 64, 8, 3), Launch(128, 32, 8, 3), Launch(64, 32, 8, 2)),
 )  # fmt: skip
-_RTX_50_INT8 = _half_sums(Launch(128, 64, 4, 3), Launch(128, 32, 4, 5), Launch(64, 32, 4, 2))  # 64 keys spill there
+# Its assembler needs more registers, so four warps would spill in the 16-bit loops.
+_RTX_50 = replace(
+    _RTX, name="sm_120", targets=("sm_120",), launches=_AMPERE,
+    list_launches=(Launch(128, 64, 4, 3), Launch(128, 32, 8, 5), Launch(64, 32, 4, 2)),
+)  # fmt: skip
 
 ARCHITECTURES = (
     Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
@@ -104,7 +108,7 @@ ARCHITECTURES = (
         dense_launches=_HOPPER_DENSE, list_launches=_HOPPER_LISTS, draw_launches=_HOPPER_DRAW,
     ),
     Architecture("sm_100", ("sm_100",), 227 * KIB, _BLACKWELL),
-    replace(_RTX, name="sm_120", targets=("sm_120",), int8_launches=_RTX_50_INT8, int8_list_launches=None),
+    _RTX_50,
     Architecture("CDNA 2", ("gfx90a",), 64 * KIB, _CDNA),
     Architecture("CDNA 3", ("gfx942", "gfx950"), 64 * KIB, _CDNA, _CDNA),
     Architecture("RDNA 2", ("gfx1030",), 64 * KIB, _SCALAR, matrix_units=False),

@@ -23,7 +23,8 @@ def store_keys(packed_k: tl.tensor, key_steps: tl.tensor, row: tl.tensor, keys: 
 )  # fmt: skip
 def pack_keys(
     k: tl.tensor, v: tl.tensor, key_bias: tl.tensor,
-    packed_k: tl.tensor, packed_v: tl.tensor, packed_bias: tl.tensor, key_steps: tl.tensor, ranges: tl.tensor,
+    packed_k: tl.tensor, packed_v: tl.tensor, packed_bias: tl.tensor,
+    key_steps: tl.tensor, key_rows: tl.tensor, ranges: tl.tensor,
     heads: tl.tensor, order: tl.tensor, group_bounds: tl.tensor,
     k_head: tl.tensor, k_token: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
     heads_per_kv: tl.tensor, rows: tl.tensor, summary_row: tl.tensor, summaries: tl.tensor,
@@ -31,7 +32,7 @@ def pack_keys(
 ) -> None:  # fmt: skip
     """Gather one group of one head into packed rows. The first `summaries` groups also leave their mean.
 
-    With `key_steps` and `ranges`, the rows take the form that `eight_bit` describes.
+    With `key_steps`, `key_rows` and `ranges`, the rows take the form that `eight_bit` describes.
     """
     group, slot = tl.program_id(0), tl.program_id(1)
     head = (tl.load(heads + slot * HEAD_ROW) // heads_per_kv).to(tl.int64)
@@ -57,6 +58,8 @@ def pack_keys(
         tl.store(packed_v + (head_row + row)[:, None] * WIDTH + cols[None, :], values, real[:, None])
         if slot == 0:
             tl.store(packed_bias + row, bias, real)
+            if key_rows is not None:
+                tl.store(key_rows + token, row, real)
         weight = tl.exp2(bias)
         k_sum += keys * weight[:, None]
         v_sum += values * weight[:, None]

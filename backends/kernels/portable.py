@@ -63,7 +63,8 @@ def read_int8_block(source: tl.tuple, i: tl.tensor, BLOCK_N: tl.constexpr, WIDTH
 
 @triton.jit
 def attend_int8_item(
-    tensors: tl.tensor, packed: tl.tensor, key_steps: tl.tensor, unit: tl.tensor, lists: tl.tensor, scale: tl.tensor,
+    tensors: tl.tensor, packed: tl.tensor, lists: tl.tensor, scale: tl.tensor,
+    key_steps: tl.tensor, key_rows: tl.tensor, unit: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     HALF_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -71,7 +72,11 @@ def attend_int8_item(
     _starts, _bits, _whole, unbiased, blocks = lists
     pointers, real = item_rows(q, q_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
     rows, steps = quantized(rotated(tl.load(pointers, real, 0.0)))
-    state, queries, source = start_mean(BLOCK_M, WIDTH), (rows, steps * scale), (packed, key_steps, lists)
+    queries, source = (rows, steps * scale), (packed, key_steps, lists)
+    packed_k, _packed_v, packed_bias, head_row = packed
+    own = tl.load(key_rows + tl.maximum(tl.load(positions + tl.arange(0, BLOCK_M)), 0))
+    own_keys = tl.load(packed_k + (head_row + own).to(tl.int64)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+    state = start_mean(queries, own_keys, tl.load(key_steps + head_row + own), tl.load(packed_bias + own))
     state = absorb_blocks(state, queries, source, unbiased * 0, unbiased, read_int8_block, False, BLOCK_N, HALF_SUMS)
     state = absorb_blocks(state, queries, source, unbiased, blocks, read_int8_block, True, BLOCK_N, HALF_SUMS)
     pointers, real = item_rows(out, out_token, positions, DIM, WIDTH, STRIDE_UNIT, BLOCK_M)
@@ -131,7 +136,7 @@ def attend_blocks(
     heads: tl.tensor, tables: tl.tensor, limits: tl.tensor,
     q_head: tl.tensor, q_token: tl.tensor, out_head: tl.tensor, out_token: tl.tensor,
     rows: tl.tensor, slots: tl.tensor, long_items: tl.tensor, other_items: tl.tensor, scale: tl.tensor,
-    key_steps: tl.tensor, ranges: tl.tensor, heads_per_kv: tl.tensor,
+    key_steps: tl.tensor, key_rows: tl.tensor, ranges: tl.tensor, heads_per_kv: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, STRIDE_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     DESCRIPTORS: tl.constexpr, FIXED_PEAK: tl.constexpr, HALF_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -150,8 +155,9 @@ def attend_blocks(
     if key_steps is not None:
         unit = value_unit(ranges + (head // heads_per_kv * 2 + 1) * WIDTH)
         attend_int8_item(
-            tensors, packed, key_steps, unit, lists, scale, DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, HALF_SUMS
-        )
+            tensors, packed, lists, scale, key_steps, key_rows, unit,
+            DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, HALF_SUMS,
+        )  # fmt: skip
     else:
         failed = attend_item(
             tensors, packed, lists, scale, DIM, WIDTH, STRIDE_UNIT, BLOCK_M, BLOCK_N, DESCRIPTORS, FIXED_PEAK, False
