@@ -88,7 +88,7 @@ _SCALAR = (Launch(64, 32, 8, 1), Launch(32, 32, 8, 1), Launch(16, 32, 8, 1))
 
 _RTX = Architecture(
     "sm_86", ("sm_86", "sm_89"), 99 * KIB, _CONSUMER,
-    int8_launches=_half_sums(Launch(128, 32, 4, 5), Launch(128, 32, 4, 3), Launch(64, 32, 4, 3)),
+    int8_launches=_half_sums(Launch(128, 32, 4, 5), Launch(128, 32, 4, 5), Launch(64, 32, 4, 3)),
     int8_list_launches=_half_sums(Launch(128, 32, 4, 5), Launch(128, 32, 4, 5), Launch(64, 32, 4, 3)),
     dense_launches=_AMPERE_DENSE,
     draw_launches=(Launch(128, 64, 8, 3), Launch(128, 32, 8, 3), Launch(64, 32, 8, 2)),
