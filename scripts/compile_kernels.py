@@ -107,13 +107,25 @@ def spilled_bytes(kernel: Any) -> int:
     return int(re.findall(r"STACK:(\d+)", _dumped(kernel, "-res-usage"))[0])
 
 
+def spills_in_loops(kernel: Any) -> int:
+    """Loads and stores of spilled registers in the innermost loops that sum values. Only NVIDIA's code is read."""
+    if "cubin" not in kernel.asm:
+        return 0
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dumped(kernel, "-sass"))]
+    jumps = [(int(jump[1], 16), at) for at, text in lines if (jump := re.search(r"BRA.*0x([0-9a-f]+)", text))]
+    loops = [(start, end) for start, end in jumps if start < end]
+    innermost = [(start, end) for start, end in loops if not any(start <= a and b < end for a, b in loops)]
+    bodies = [" ".join(text for at, text in lines if start <= at <= end) for start, end in innermost]
+    return sum(len(re.findall(r"\b(?:LDL|STL)\b", body)) for body in bodies if "HMMA" in body)
+
+
 def describe(kernel: Any, architecture: Architecture) -> tuple[bool, str]:
     """Whether it fits and uses the matrix units if it multiplies, and its line."""
     instructions = sorted(set(MATRIX_INSTRUCTION.findall(kernel.asm.get("amdgcn") or kernel.asm["ptx"])))
     lacks_instructions = architecture.matrix_units and "tt.dot" in kernel.asm["ttgir"] and not instructions
     return kernel.metadata.shared <= architecture.shared_bytes and not lacks_instructions, (
         f"{kernel.name:18} shared {kernel.metadata.shared:6} of {architecture.shared_bytes:6}, "
-        f"spilled {spilled_bytes(kernel):4}  {' '.join(instructions)}"
+        f"spilled {spilled_bytes(kernel):4}, {spills_in_loops(kernel):2} times in a loop  {' '.join(instructions)}"
     )
 
 

@@ -1,8 +1,8 @@
 """Fixed launch settings for each GPU architecture. Nothing is autotuned during a user's run.
 
-`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed on its own card. The RTX rows were
-timed at heads of 128 with an H100 standing in. The others follow from the compiler's output: they fit their target's
-shared memory, and spill few registers.
+`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed on its own card. The sm_86 row was
+timed with a Hopper card standing in. The others follow from the compiler's output: they fit their target's shared
+memory, and spill few registers.
 """
 
 from dataclasses import dataclass, replace
