@@ -32,6 +32,7 @@ SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bit
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 LOADERS = gl.constexpr(128)  # threads, each of which arrives when its own copies have
 
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its older name
 read_list_item = gluon.jit(key_lists.read_list_item.fn)
 
 
@@ -39,7 +40,7 @@ read_list_item = gluon.jit(key_lists.read_list_item.fn)
 def gather_rows(buffer: gl.tensor, x: gl.tensor, token_stride: gl.tensor, entry: gl.tensor, full: gl.tensor) -> None:
     cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, ROWS))[None, :]
     rows = x + (((entry & KEY_MASK) * token_stride).to(gl.uint32).to(gl.int64) * 8)[:, None]
-    async_copy.async_copy_global_to_shared(buffer, rows + cols, (entry >= 0)[:, None], cache_modifier=".cg")
+    copy_async(buffer, rows + cols, (entry >= 0)[:, None], cache_modifier=".cg")
     async_copy.mbarrier_arrive(full, increment_count=False)
 
 

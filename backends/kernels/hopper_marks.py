@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from . import draw_keys
 from .hopper import BLOCK, FLAT, HALF, LOWER, ROWS, UPPER, make_barriers
-from .hopper_lists import LANES, LOADERS, SWIZZLED
+from .hopper_lists import LANES, LOADERS, SWIZZLED, copy_async
 from .token_rows import for_any_size
 
 KEYS = gl.constexpr(64)
@@ -56,10 +56,10 @@ def stream_keys(sources: gl.tuple, ring: gl.tuple, start: gl.tensor, steps: gl.t
         k_rows = k + ((key * k_token).to(gl.uint32).to(gl.int64) * 8)[:, None]
         v_rows = v + ((key * v_token).to(gl.uint32).to(gl.int64) * 8)[:, None]
         mbarrier.wait(free.index(stage), ((i // STAGES) & 1) ^ 1)
-        async_copy.async_copy_global_to_shared(k_ring.index(stage), k_rows + cols, visible[:, None], ".cg")
-        async_copy.async_copy_global_to_shared(v_ring.index(stage), v_rows + cols, visible[:, None], ".cg")
-        async_copy.async_copy_global_to_shared(prior_ring.index(stage), priors + first + lane)
-        async_copy.async_copy_global_to_shared(lot_ring.index(stage), lots + first + lane)
+        copy_async(k_ring.index(stage), k_rows + cols, visible[:, None], ".cg")
+        copy_async(v_ring.index(stage), v_rows + cols, visible[:, None], ".cg")
+        copy_async(prior_ring.index(stage), priors + first + lane)
+        copy_async(lot_ring.index(stage), lots + first + lane)
         async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
 
 
