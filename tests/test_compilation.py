@@ -7,6 +7,8 @@ from functools import cache
 
 import pytest
 
+from attention_backends.backends.kernels.compile_ahead import FIRST_TRITON
+from attention_backends.backends.kernels.support import triton_version
 from checkout import ROOT
 
 pytest.importorskip("triton")
@@ -41,6 +43,18 @@ for (queries, keys), heads, density, exact in itertools.product(sizes, [1, 3], [
     triton_attention.attend_in_triton(triton_attention.PORTABLE_KERNELS, adaptive)
     counts.append(len({kernel.hash for kernel in compiled}))
 print(counts[0], counts[-1])
+"""
+
+ADAPTIVE_TRIAL = """
+import threading
+from compile_kernels import *
+from attention_backends.backends.adaptive import adaptive_executors
+
+launched, compilers = compile_instead_of_launching(sys.argv[1]), []
+triton.knobs.compilation.listener = lambda **_: compilers.append((threading.current_thread(), len(launched)))
+adaptive_executors._trial(False, torch.device("cpu"), torch.bfloat16, 128, getattr(adaptive_executors, sys.argv[2]))
+ahead = [thread for thread, launches in compilers if thread is not threading.main_thread() and not launches]
+print(len({kernel.hash for kernel in launched}), len(ahead), len(compilers))
 """
 
 EIGHT_BIT_LOOPS = """
@@ -92,3 +106,10 @@ def test_new_sizes_windows_and_prompts_compile_nothing():
 def test_no_size_density_or_seed_compiles_anything_for_adaptive_attention():
     first, last = output_of("-c", EVERY_ADAPTIVE_CALL).split()
     assert first == last != "0"
+
+
+@pytest.mark.skipif(triton_version() < FIRST_TRITON, reason="this Triton compiles one kernel at a time")
+@pytest.mark.parametrize(("target", "executor"), [("sm_90", "HOPPER"), ("sm_89", "PORTABLE_8BIT")])
+def test_a_trial_compiles_all_its_kernels_in_threads_before_it_launches_one(target, executor):
+    launched, compiled_ahead, compiled = map(int, output_of("-c", ADAPTIVE_TRIAL, target, executor).split())
+    assert launched == compiled_ahead == compiled > 10

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..contract import Call
 from ..dense.functions import backend_for
 from ..kernels.adaptive_constants import MAX_TOKENS
+from ..kernels.compile_ahead import compile_ahead
 from ..kernels.launch_settings import architecture_of
 from ..kernels.support import fits_hopper, trial_call
 from ..sparse.executor_choice import Executor, first_working, why_not_triton
@@ -64,7 +65,9 @@ def _trial(
     want = (q @ k.mT * call.scale).masked_fill(~visible, -torch.inf).softmax(3) @ v
     q, k, v = (x.to(device, dtype) for x in (q, k, v))
     call = replace(call, q=q, k=k, v=v, mask=visible.to(device) if is_masked else None)
-    return executor.attend(AdaptiveCall(call, 0.6, exact=(range(7),))).output.cpu(), want
+    attend = partial(executor.attend, AdaptiveCall(call, 0.6, exact=(range(7),)))
+    compile_ahead(attend)
+    return attend().output.cpu(), want
 
 
 _TRIALS = {is_masked: partial(_trial, is_masked) for is_masked in (False, True)}

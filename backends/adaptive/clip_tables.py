@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.adaptive_constants import GROUP
+from ..kernels.compile_ahead import is_rehearsal
 from ..kernels.launch import COMPILE_OPTIONS, LOG2_E, head_constants, unit_strides
 from .adaptive_call import AdaptiveCall
 from .torch_sampling import seed_offset
@@ -84,8 +85,11 @@ class Clip:
         names, constants = _parameters(kernel.fn)
         values = [given[name] if name in given else self.arguments[name] for name in names]
         variant = kernel.fn, self.variant, warps, stages, *(values[i] for i in constants), *map(type, given.values())
-        if (compiled := _compiled.get(variant)) is not None:
+        if (compiled := _compiled.get(variant)) is not None and not is_rehearsal.get():
             compiled[(*grid, 1, 1)[:3]](*values)
+            return
+        options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
+        if is_rehearsal.get():
+            kernel.warmup(*values, grid=grid, **options, **COMPILE_OPTIONS)
         else:
-            options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
             _compiled[variant] = kernel[grid](*values, **options, **COMPILE_OPTIONS)

@@ -90,6 +90,12 @@ def _toolchain_remedy() -> str:
     )
 
 
+def triton_version() -> tuple[int, ...]:
+    import triton
+
+    return tuple(int(part) for part in getattr(triton, "__version__", "0.0").split(".")[:2])
+
+
 @cache
 def triton_unavailable(device: torch.device) -> str | None:
     try:
@@ -102,7 +108,7 @@ def triton_unavailable(device: torch.device) -> str | None:
             f"Install it again with: {install_command()}"
         )
     version = getattr(triton, "__version__", "0.0")
-    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRITON:
+    if triton_version() < OLDEST_TRITON:
         oldest = ".".join(map(str, OLDEST_TRITON))
         return f"The kernels need Triton {oldest} or later, and this is {version}. Update it with: {install_command()}"
 
