@@ -36,7 +36,10 @@ def shared(calls):
 
 
 def error_growth(monkeypatch):
-    """Of attention under guidance 5, for two prompts that change its inputs a little."""
+    """Of attention under guidance 5, for two prompts that change its inputs a little.
+
+    It is taken over a run. In a single draw, one heavy key that only one prompt drew can make most of the error.
+    """
     tiny = build("wan_t2v", size=(8, 32, 48), heads=2, num_layers=1)
     tiny.cfg, heads = 5.0, planted_heads(tiny.grid)
     planted = [torch.stack(pair) for pair in zip(heads["smooth content"], heads["same place"], strict=True)]
@@ -46,9 +49,12 @@ def error_growth(monkeypatch):
 
     with monkeypatch.context() as patching:
         seen = plant(patching, tiny, heads_for)
-        tiny.sample(adaptive(tiny, density=0.15), steps=1)
-    errors = {prompt: output - reference.attention(q, k, v) for prompt, q, k, v, output in seen}
-    return float((errors[1] + 5 * (errors[0] - errors[1])).norm() / errors[0].norm())
+        tiny.sample(adaptive(tiny, density=0.15), steps=5)
+    positive, negative = (
+        torch.stack([output - reference.attention(q, k, v) for prompt, q, k, v, output in seen if prompt == wanted])
+        for wanted in (0, 1)
+    )
+    return float((negative + 5 * (positive - negative)).norm() / positive.norm())
 
 
 @pytest.mark.parametrize("arrange", [lambda _: None, short_of_memory, in_one_batch], ids=["free", "short", "batch"])
