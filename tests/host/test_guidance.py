@@ -38,7 +38,7 @@ def shared(calls):
 def error_growth(monkeypatch):
     """Of attention under guidance 5, for two prompts that change its inputs a little.
 
-    It is taken over a run. In a single draw, one heavy key that only one prompt drew can make most of the error.
+    It is taken over a run. In a single draw, ten queries can hold most of a head's error.
     """
     tiny = build("wan_t2v", size=(8, 32, 48), heads=2, num_layers=1)
     tiny.cfg, heads = 5.0, planted_heads(tiny.grid)
