@@ -183,16 +183,18 @@ def test_the_panels_follow_the_theme_and_stay_on_the_node_beside_the_side_panel(
     editor.change_setting("Comfy.RightSidePanel.IsOpen", False)
 
 
-def test_the_benchmark_shows_its_table_also_from_the_cache(editor):
+def test_the_benchmark_shows_its_table_also_from_the_cache(editor, server):
     panel = editor.page.locator(".ab-benchmark")
+    timed = ("ComfyUI", "pytorch", "neuron_bmm", "sliding_tile ~", "adaptive_sparse ~")
     for _ in range(2):
         editor.new_tab()
         benchmark = add_benchmark(editor, "5,14,18")
-        editor.run()
+        server.wait(editor.run())  # an earlier table for these inputs may show first, and then give way
         expect(panel.get_by_role("status")).to_have_text("One attention call on the CPU")
         expect(panel).to_contain_text("315 tokens (5x7x9)")
-        timed = set(panel.get_by_role("rowheader").all_inner_texts())
-        assert timed == {"ComfyUI", "pytorch", "neuron_bmm", "sliding_tile ~", "adaptive_sparse ~"}
+        expect(panel.get_by_role("rowheader")).to_have_count(len(timed))
+        for name in timed:
+            expect(panel.get_by_role("rowheader", name=name, exact=True)).to_be_visible()
         expect(panel).to_contain_text("Not run. npu needs")
         expect(panel.locator(".ab-advice")).to_contain_text("turn on compare")
         editor.wait_until_node_holds(benchmark, panel)
