@@ -91,6 +91,9 @@ def test_a_layer_that_max_error_raises_past_the_gain_goes_dense(card, monkeypatc
 def test_the_users_8bit_attention_is_recognised(tiny, card, reports):
     from comfy.ldm.modules.attention import attention_pytorch
 
+    if not hasattr(tiny.model, "set_model_optimized_attention"):
+        pytest.skip("this ComfyUI has no backend node")
+
     def attention_sage(*arguments, **keywords):
         return attention_pytorch(*arguments, **keywords)
 

@@ -14,6 +14,7 @@ from test_server import reports_sent_for
 
 @pytest.fixture(scope="module")
 def server(comfyui, tmp_path_factory):
+    pytest.importorskip("comfy.ldm.minimax")  # the model that the simulated workers patch
     base = tmp_path_factory.mktemp("raylight")
     (base / "custom_nodes").mkdir()
     (base / "custom_nodes" / "simulated_raylight").symlink_to(Path(__file__).parent / "simulated_raylight", True)
