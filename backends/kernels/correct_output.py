@@ -19,7 +19,8 @@ ROWS = tl.constexpr(32)  # at a time
 
 @triton.jit
 def share(overlap: tl.tensor, square: tl.tensor, start: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(start + overlap / (square + 1e-30), 0.0), 1.0)
+    # The constant comes last: in Triton 3.7's interpreter, a constant plus a tensor is no tensor.
+    return tl.minimum(tl.maximum(overlap / (square + 1e-30) + start, 0.0), 1.0)
 
 
 @for_any_size
