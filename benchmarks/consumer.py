@@ -68,7 +68,7 @@ def main() -> None:
         for name, ms in milliseconds.items()
     ]
     if eight_bit_row := rows.get(f"adaptive, {adaptive_executors.PORTABLE_8BIT.name}"):
-        ms = harness.kernel_milliseconds(eight_bit_row[0])[LAST_STAGE]
+        ms = adaptive_benchmark.kernels_in_turn(eight_bit_row[0])[LAST_STAGE]
         table.append(["its last stage alone", f"{DENSITY:.2f}", f"{ms:.1f}", f"{flops * DENSITY / ms / 1e9:.0f}", ""])
     title = f"{harness.describe_machine()}; 75,600 tokens, {heads} planted heads"
     harness.print_table(title, ("", "Density", "ms", "TFLOP/s", "Error"), table)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 import harness
@@ -107,8 +108,10 @@ def main() -> None:
     options = parser.parse_args()
     if not harness.ON_GPU:
         sys.exit("The sweep needs an NVIDIA or AMD GPU.")
-    best = {(kernel, dim): sweep(kernel, dim) for kernel, dim in itertools.product(options.kernels, options.dims)}
     known, target = architecture_of(harness.DEVICE), target_of(harness.DEVICE)
+    if harness.AS_CARD:  # Triton then refuses what would not fit that card
+        triton.compiler.compiler.max_shared_mem = lambda device: known.shared_bytes
+    best = {(kernel, dim): sweep(kernel, dim) for kernel, dim in itertools.product(options.kernels, options.dims)}
     rows = {}
     for kernel in options.kernels:
         rows[kernel] = tuple(

@@ -13,15 +13,17 @@ from attention_backends.backends.sliding_tile import executors, triton_executor
 from attention_backends.backends.sliding_tile.geometry import DENSE_WINDOW, Tiling, TokenSequence
 from attention_backends.backends.sliding_tile.tile_call import TileCall
 
-pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
 
-TOKENS = 20000 if ON_GPU else 1200  # more than one stretch
+TOKENS = 20000 if ON_GPU else 1200
 
 
 @pytest.fixture(params=["outlier channels", "a sink", "a late peak", "large values", "values with a large mean"])
 def call(request, device, monkeypatch):
     for module in (triton_attention, triton_executor):
         monkeypatch.setattr(module, "architecture_of", lambda device: architecture_for("sm_89"))
+    if not ON_GPU:  # so that few tokens make more than one stretch
+        monkeypatch.setattr("attention_backends.backends.kernels.eight_bit.STRETCH", tl.constexpr(1024))
     call = clustered(device, TOKENS, dim=128 if ON_GPU else 64)
     q, k, v = call.q, call.k, call.v
     if request.param == "outlier channels":

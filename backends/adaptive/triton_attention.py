@@ -113,10 +113,13 @@ def _attend_clip(clip: Clip, order: Tensor, kernels: Kernels, out: Tensor, error
     clip.add(
         checks=clip.new(clip.heads, CHECK_ROWS, out.shape[2], dtype=out.dtype), shares=clip.new(clip.heads, 2),
     )  # fmt: skip
-    for heads in draw_lists(clip, kernels.mark):
+
+    def attend(heads: range) -> None:
         long_programs = 0 if heads.start else clip.heads * clip.long_items  # the first launch takes them all
         clip.add(long_programs=long_programs)
         kernels.attend(clip, long_programs + len(heads) * clip.groups)
+
+    draw_lists(clip, kernels.mark, attend)
     clip.launch(fit_corrections, (clip.heads,), warps=8, errors=errors)
     clip.launch(apply_corrections, (clip.groups, clip.heads), warps=8)
     pairs = clip.arguments["pairs"].sum()

@@ -1,14 +1,14 @@
 """Launches the kernels that draw a clip's keys, a few heads at a time, since their lists are large."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..kernels.adaptive_constants import GROUP, LEVEL_SAMPLES
-from ..kernels.launch import run_first_that_fits
+from ..kernels.launch import in_parallel, run_first_that_fits
 from ..kernels.launch_settings import Launch, architecture_of
 from .adaptive_call import AdaptiveCall
 from .clip_tables import Clip
@@ -17,7 +17,9 @@ from .triton_grouping import measure_spread
 LISTS_SHARE_OF_Q = 0.39  # for marks and lists. With the other tables, the extra memory stays under half a copy of q
 SMALL_LISTS_BYTES = 32 << 20  # less would save nothing that matters, and its launches would not fill the GPU
 FEWEST_HEADS = 24  # a call with fewer, such as one rank's share, gets as much as one with these
+OVERLAPPED_GROUPS = 8192  # of all heads. A smaller call would wait for the CPU to make the extra launches
 PART_BLOCKS = 23  # of keys, for one program of the draw
+EIGHT_BIT_PARTS = 24  # at least. Quantized keys leave room for few heads, whose draw must still fill the GPU
 DEVIATIONS = 4.0  # of room to spare, so that hardly any list runs over
 
 
@@ -73,31 +75,68 @@ def hopper_marks(clip: Clip, slots: int) -> None:
     clip.launch(mark_keys, (-(-clip.groups // GROUP), clip.arguments["parts"], slots), registers=168)
 
 
-def draw_lists(clip: Clip, mark: Callable[[Clip, int], None]) -> Iterator[range]:
-    """Yields each set of heads when its lists are in `clip`. All sets take turns in one buffer."""
+def _part_blocks(clip: Clip) -> int:
+    """It depends on the keys alone, so that a head's result is the same beside any others."""
+    parts = -(-clip.key_blocks // PART_BLOCKS)
+    if clip.arguments["EIGHT_BIT"]:
+        parts = max(parts, min(EIGHT_BIT_PARTS, clip.key_blocks // 4))
+    return -(-clip.key_blocks // parts)
+
+
+def _list_buffers(clip: Clip, slots: int) -> dict[str, Tensor]:
+    groups, width, parts, keys = clip.groups, clip.width, clip.arguments["parts"], clip.key_blocks * GROUP
+    packed_rows = keys * clip.arguments["EIGHT_BIT"]
+    return {
+        "marks": clip.new(slots, groups, keys, dtype=torch.uint8),
+        "part_values": clip.new(slots, groups, parts, width, dtype=torch.bfloat16),
+        "part_weights": clip.new(slots, groups, parts, 2),
+        "lists": clip.new(slots, groups, clip.arguments["list_room"] * GROUP, dtype=torch.int32),
+        "list_blocks": clip.new(slots, groups, dtype=torch.int32),
+        "packed_k": clip.new(slots, packed_rows, width, dtype=torch.int8),
+        "packed_v": clip.new(slots, packed_rows, width, dtype=torch.float16),
+        "key_steps": clip.new(slots, packed_rows),
+    }
+
+
+def _heads_that_fit(clip: Clip) -> int:
+    room, parts, width = clip.arguments["list_room"], clip.arguments["parts"], clip.width
+    packed_bytes = clip.key_blocks * GROUP * (3 * width + 4) * clip.arguments["EIGHT_BIT"]
+    head_bytes = clip.groups * ((clip.key_blocks + 4 * room) * GROUP + 2 * parts * width) + packed_bytes
+    q_bytes = clip.adaptive.dense.q.nbytes * max(1, FEWEST_HEADS / clip.heads)
+    return max(1, int(max(q_bytes * LISTS_SHARE_OF_Q, SMALL_LISTS_BYTES) // head_bytes))
+
+
+def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], use: Callable[[range], None]) -> None:
+    """Calls `use` with each set of heads when its lists are in `clip`. The sets take turns in the same buffers.
+
+    Each launch leaves much of the GPU idle as it ends, so a large call runs two halves of its heads side by side.
+    Their buffers are made first, on the caller's stream: PyTorch would keep apart whatever another stream frees.
+    """
     from ..kernels.draw_keys import list_keys
 
-    heads, groups, width, call = clip.heads, clip.groups, clip.width, clip.adaptive.dense
-    room, parts = list_room(clip.adaptive), -(-clip.key_blocks // PART_BLOCKS)
-    packed_rows = clip.key_blocks * GROUP * clip.arguments["EIGHT_BIT"]
-    head_bytes = groups * ((clip.key_blocks + 4 * room) * GROUP + 2 * parts * width) + packed_rows * (3 * width + 4)
-    q_bytes = call.q.nbytes * max(1, FEWEST_HEADS / heads)
-    most = max(1, int(max(q_bytes * LISTS_SHARE_OF_Q, SMALL_LISTS_BYTES) // head_bytes))
-    at_once = math.ceil(heads / math.ceil(heads / most))
+    heads, groups, part_blocks = clip.heads, clip.groups, _part_blocks(clip)
     clip.add(
-        parts=parts, part_blocks=-(-clip.key_blocks // parts), list_room=room,
-        marks=clip.new(at_once, groups, clip.key_blocks * GROUP, dtype=torch.uint8),
-        part_values=clip.new(at_once, groups, parts, width, dtype=torch.bfloat16),
-        part_weights=clip.new(at_once, groups, parts, 2),
-        lists=clip.new(at_once, groups, room * GROUP, dtype=torch.int32),
-        list_blocks=clip.new(at_once, groups, dtype=torch.int32), pairs=clip.new(heads, groups),
-        missed_values=clip.new(heads, groups, width), missed_weights=clip.new(heads, groups),
-        packed_k=clip.new(at_once, packed_rows, width, dtype=torch.int8), key_steps=clip.new(at_once, packed_rows),
-        packed_v=clip.new(at_once, packed_rows, width, dtype=torch.float16),
+        parts=-(-clip.key_blocks // part_blocks), part_blocks=part_blocks, list_room=list_room(clip.adaptive),
+        pairs=clip.new(heads, groups), missed_values=clip.new(heads, groups, clip.width),
+        missed_weights=clip.new(heads, groups),
     )  # fmt: skip
-    for first in range(0, heads, at_once):
-        slots = min(at_once, heads - first)
-        clip.add(first_head=first)
-        mark(clip, slots)
-        clip.launch(list_keys, (groups, slots), warps=1, LANES=32)
-        yield range(first, first + slots)
+
+    def in_turns(some: range, at_once: int, buffers: dict[str, Tensor]) -> None:
+        for first in some[::at_once]:
+            slots = min(at_once, some.stop - first)
+            clip.add(first_head=first, **buffers)
+            mark(clip, slots)
+            clip.launch(list_keys, (groups, slots), warps=1, LANES=32)
+            use(range(first, first + slots))
+
+    def prepared(some: range, most: int) -> Callable[[], None]:
+        at_once = math.ceil(len(some) / math.ceil(len(some) / most))
+        return partial(in_turns, some, at_once, _list_buffers(clip, at_once))
+
+    most = _heads_that_fit(clip)
+    if 1 < most < heads and heads * groups >= OVERLAPPED_GROUPS:
+        first_half, second_half = prepared(range(heads // 2), most // 2), prepared(range(heads // 2, heads), most // 2)
+        with in_parallel(clip.device, first_half):
+            second_half()
+    else:
+        prepared(range(heads), most)()

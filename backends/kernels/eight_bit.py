@@ -8,7 +8,7 @@ first, which softmax ignores. Each row then has its own step, so a sink's long k
 Keys come in stretches. Within one the softmax's peak stands still, so the loop neither tracks a maximum nor rescales,
 and its sums take half the registers of float32. They then join the mean of the stretches before. The peak is always a
 score that was seen, so nothing that matters underflows. A stretch whose weights grew too large for float16, which takes
-a score about 10 above the peak, is searched for its own peak and walked again. Values are scaled so that nothing else
+a score about 11 above the peak, is searched for its own peak and walked again. Values are scaled so that nothing else
 can overflow, whatever bfloat16 held.
 """
 
@@ -18,10 +18,10 @@ import triton.language as tl
 from .softmax import LOWEST_PEAK
 from .token_rows import for_any_size, head_rows, load_rows, mask_of, scrambled, spread_sample
 
-STRETCH = tl.constexpr(1024)
+STRETCH = tl.constexpr(2048)
 LARGEST_VALUE = tl.constexpr(4.0)
 LARGEST_TOTAL = tl.constexpr(16000.0)  # of a stretch's weights: times the largest value, float16 still holds it
-HEADROOM = tl.constexpr(1.0)  # added to the peak, in powers of two
+HEADROOM = tl.constexpr(2.0)  # added to the peak, in powers of two. A drawn key of a flat head weighs as ten or more
 ROTATED = tl.constexpr(64)  # channels that are mixed together
 MEAN_SAMPLES = tl.constexpr(512)
 # A float32 that is larger by this much holds the nearest integer in its low bits, so neither needs a conversion.
@@ -106,13 +106,23 @@ def opened(sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def for_each_row(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """From one or more copies of a row. A warp's 16 rows take the same copy, so that their reads are broadcast."""
+    COPIES: tl.constexpr = x.shape[0]
+    RUN: tl.constexpr = 16 if ROWS >= 16 * COPIES else 1
+    rows = tl.broadcast_to(x[None, :, None, :], (ROWS // (COPIES * RUN), COPIES, RUN, x.shape[1]))
+    return rows.reshape(ROWS, x.shape[1])
+
+
+@triton.jit
 def logits_of(queries: tl.tuple, block: tl.tuple, peak: tl.tensor, BIASED: tl.constexpr) -> tl.tensor:
     """In powers of two, less `peak`. `queries` is int8 rows, and their steps times the scale."""
     rows, row_scale = queries
     keys, key_steps, bias, _values = block
     start = tl.full([rows.shape[0], keys.shape[0]], OFFSET_BITS, tl.int32)
     scores = tl.dot(rows, keys.T, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
-    logits = (scores * row_scale[:, None] - (row_scale * OFFSET)[:, None]) * key_steps[None, :] - peak[:, None]
+    scores = scores * row_scale[:, None] - (row_scale * OFFSET)[:, None]
+    logits = scores * for_each_row(key_steps, rows.shape[0]) - peak[:, None]
     if BIASED:
         logits += bias[None, :]
     return logits
@@ -134,7 +144,7 @@ def absorb_blocks(
     state: tl.tuple, queries: tl.tuple, source: tl.tuple, first: tl.tensor, last: tl.tensor,
     READ: tl.constexpr, BIASED: tl.constexpr, BLOCK_N: tl.constexpr, HALF_SUMS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """`READ(source, number, ...)` gives a block's int8 keys, their steps, their bias and their values."""
+    """`READ(source, number, ...)` gives a block's int8 keys, copies of their steps, their bias and their values."""
     mean, peak, total = state
     ROWS: tl.constexpr = queries[0].shape[0]
     WIDTH: tl.constexpr = queries[0].shape[1]
@@ -149,9 +159,9 @@ def absorb_blocks(
         sums, by_column = carried(tl.zeros([ROWS, WIDTH], SUMS)), tl.zeros([ROWS, 8], tl.float32)
         for i in range(first, end):
             block = READ(source, i, BLOCK_N, WIDTH)
-            weights = tl.exp2(logits_of(queries, block, peak, BIASED))
-            by_column += tl.sum(weights.reshape(ROWS, BLOCK_N // 8, 8), 1)  # each within one thread
-            sums = carried(tl.dot(weights.to(tl.float16), block[3], opened(sums), out_dtype=SUMS))
+            weights = tl.exp2(logits_of(queries, block, peak, BIASED)).to(tl.float16)
+            by_column += tl.sum(weights.reshape(ROWS, BLOCK_N // 8, 8), 1).to(tl.float32)  # each within one thread
+            sums = carried(tl.dot(weights, block[3], opened(sums), out_dtype=SUMS))
         weight = tl.sum(by_column, 1)
         if (tl.max(weight, 0) > LARGEST_TOTAL) & (searched < end):
             searched = end

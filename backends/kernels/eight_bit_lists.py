@@ -32,7 +32,9 @@ def read_entries(source: tl.tuple, i: tl.tensor, BLOCK_N: tl.constexpr, WIDTH: t
     key = entry & KEY_MASK
     at = key[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     bias = entry_bias(entry, source[4] if len(source) > 4 else None)
-    return tl.load(packed_k + at), tl.load(key_steps + key), bias, tl.load(packed_v + at)
+    # With one copy for each warp, a thread gathers one step. Triton would otherwise make it gather the eight it uses.
+    steps = tl.load(key_steps + tl.broadcast_to(key[None, :], (4, BLOCK_N)))
+    return tl.load(packed_k + at), steps, bias, tl.load(packed_v + at)
 
 
 @for_any_size
@@ -62,7 +64,9 @@ def attend_int8_lists(
     source: tl.tuple = entries, packed_k, packed_v, key_steps
     if key_bias is not None:  # a tuple cannot hold None
         source += (key_bias,)
-    last = blocks * (LIST_BLOCK // BLOCK_N)
+    # The padding at the list's end is skipped.
+    tail = (blocks - 1) * LIST_BLOCK + tl.arange(0, LIST_BLOCK)
+    last = tl.max(tl.where(tl.load(entries + tail) >= 0, tail, (blocks - 1) * LIST_BLOCK), 0) // BLOCK_N + 1
     mean, _, _ = absorb_blocks(state, queries, source, last * 0, last, read_entries, True, BLOCK_N, HALF_SUMS)
     result = opened(mean).to(tl.float32) * value_unit(largest_value_at(summaries, head, WIDTH))
     result = with_missed(result, (missed_values, missed_weights, group), cols)

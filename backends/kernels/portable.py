@@ -56,7 +56,7 @@ def read_int8_block(source: tl.tuple, i: tl.tensor, BLOCK_N: tl.constexpr, WIDTH
     packed_k, packed_v, packed_bias, head_row = packed
     row = head_row + tl.load(lists[0] + i)
     return (
-        load_block(packed_k, row, WIDTH, BLOCK_N, False), tl.load(key_steps + row + tl.arange(0, BLOCK_N)),
+        load_block(packed_k, row, WIDTH, BLOCK_N, False), tl.load(key_steps + row + tl.arange(0, BLOCK_N))[None, :],
         block_bias(lists, packed_bias, i, BLOCK_N), load_block(packed_v, row, WIDTH, BLOCK_N, False),
     )  # fmt: skip
 
