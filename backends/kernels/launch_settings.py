@@ -1,8 +1,8 @@
 """Fixed launch settings for each GPU architecture. Nothing is autotuned during a user's run.
 
-`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed on its own card. The sm_86 row was
-timed with a Hopper card standing in. The others follow from the compiler's output: they fit their target's shared
-memory, and spill few registers.
+`benchmarks/sweep.py` prints a row for a new card. Only the sm_90 row was timed on its own card. The sm_86 and sm_120
+rows were timed with a Hopper card standing in. The others follow from the compiler's output: they fit their target's
+shared memory, and spill few registers.
 """
 
 from dataclasses import dataclass, replace
@@ -94,10 +94,7 @@ _RTX = Architecture(
     draw_launches=(Launch(128, 64, 8, 3), Launch(128, 32, 8, 3), Launch(64, 32, 8, 2)),
 )  # fmt: skip
 # Its assembler needs more registers, so four warps would spill in the 16-bit loops.
-_RTX_50 = replace(
-    _RTX, name="sm_120", targets=("sm_120",), launches=_AMPERE,
-    list_launches=(Launch(128, 64, 4, 3), Launch(128, 32, 8, 5), Launch(64, 32, 4, 2)),
-)  # fmt: skip
+_RTX_50 = replace(_RTX, name="sm_120", targets=("sm_120",), launches=_AMPERE)
 
 ARCHITECTURES = (
     Architecture("sm_75", ("sm_75",), 64 * KIB, _SCALAR, matrix_units=False),
