@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Callable
 from functools import partial
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ import harness
 import peers
 import reference
 from attention_backends.backends import adaptive_attention, caches, release_memory
-from attention_backends.backends.adaptive import adaptive_executors, triton_drawing
+from attention_backends.backends.adaptive import adaptive_executors
 from attention_backends.backends.adaptive.adaptive_call import AdaptiveCall
 from attention_backends.backends.adaptive.adaptive_executors import PLAIN, PORTABLE, AdaptiveExecutor
 from attention_backends.backends.checks import make_call
@@ -98,15 +97,9 @@ def wan_720p() -> None:
     race(WAN_720P, 40, {**rows, **others}, with_flash=True)
 
 
-def kernels_in_turn(contender: Contender) -> dict[str, float]:
-    """Milliseconds of each kernel. Side by side, as a call runs them, each would count part of another's time."""
-    with patch.object(triton_drawing, "OVERLAPPED_GROUPS", math.inf):
-        return harness.kernel_milliseconds(contender)
-
-
 def stages() -> None:
     milliseconds = dict.fromkeys(STAGES, 0.0)
-    for kernel, ms in kernels_in_turn(partial(from_nothing, adaptive_call(WAN_720P, 40, 0.1))).items():
+    for kernel, ms in harness.kernel_milliseconds(partial(from_nothing, adaptive_call(WAN_720P, 40, 0.1))).items():
         milliseconds[next(stage for stage, kernels in STAGES.items() if re.search(kernels, kernel))] += ms
     rows = ([stage, f"{milliseconds[stage]:.2f}"] for stage in STAGES)
     harness.print_table("Where the time goes at 75600 tokens, 40 heads and density 0.10", ("Stage", "ms"), rows)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ import adaptive as adaptive_benchmark
 import harness
 import peers
 from attention_backends.backends import attention
-from attention_backends.backends.adaptive import adaptive_executors
+from attention_backends.backends.adaptive import adaptive_executors, triton_drawing
 from attention_backends.backends.dense.table import BACKENDS
 from attention_backends.backends.sliding_tile import executors
 from attention_backends.backends.sliding_tile.geometry import PUBLISHED_TILE, Tiling, TokenSequence
@@ -68,7 +69,8 @@ def main() -> None:
         for name, ms in milliseconds.items()
     ]
     if eight_bit_row := rows.get(f"adaptive, {adaptive_executors.PORTABLE_8BIT.name}"):
-        ms = adaptive_benchmark.kernels_in_turn(eight_bit_row[0])[LAST_STAGE]
+        with patch.object(triton_drawing, "OVERLAPPED_GROUPS", math.inf):  # or other kernels would count in its time
+            ms = harness.kernel_milliseconds(eight_bit_row[0])[LAST_STAGE]
         table.append(["its last stage alone", f"{DENSITY:.2f}", f"{ms:.1f}", f"{flops * DENSITY / ms / 1e9:.0f}", ""])
     title = f"{harness.describe_machine()}; 75,600 tokens, {heads} planted heads"
     harness.print_table(title, ("", "Density", "ms", "TFLOP/s", "Error"), table)

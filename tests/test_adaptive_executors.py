@@ -94,10 +94,9 @@ def test_grouped_heads_a_few_at_a_time(device, name, monkeypatch):
     check(name, clustered(device, TOKENS if ON_GPU else 390, heads=4, kv_heads=2))
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_two_halves_of_the_heads_side_by_side_give_the_same_bits(device, name, monkeypatch):
+def test_two_halves_of_the_heads_side_by_side_give_the_same_bits(device, monkeypatch):
     call = clustered(device, 20_000 if ON_GPU else 300, heads=7 if ON_GPU else 3)
-    attend = partial(executor(name).attend, AdaptiveCall(call, 0.6, exact=(range(9),)))
+    attend = partial(executor("PORTABLE_8BIT").attend, AdaptiveCall(call, 0.6, exact=(range(9),)))
     monkeypatch.setattr(triton_drawing, "_heads_that_fit", lambda clip: call.q.shape[1] // 2 + 1)
     in_turn, overlap = attend(), Mock(wraps=triton_drawing.in_parallel)
     monkeypatch.setattr(triton_drawing, "OVERLAPPED_GROUPS", 0)

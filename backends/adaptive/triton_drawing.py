@@ -109,7 +109,7 @@ def _heads_that_fit(clip: Clip) -> int:
 def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], use: Callable[[range], None]) -> None:
     """Calls `use` with each set of heads when its lists are in `clip`. The sets take turns in the same buffers.
 
-    Each launch leaves much of the GPU idle as it ends, so a large call runs two halves of its heads side by side.
+    In 8 bits a set is so small that the idle end of each launch counts, so two halves of the heads run side by side.
     Their buffers are made first, on the caller's stream: PyTorch would keep apart whatever another stream frees.
     """
     from ..kernels.draw_keys import list_keys
@@ -134,7 +134,7 @@ def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], use: Callable[[ran
         return partial(in_turns, some, at_once, _list_buffers(clip, at_once))
 
     most = _heads_that_fit(clip)
-    if 1 < most < heads and heads * groups >= OVERLAPPED_GROUPS:
+    if clip.arguments["EIGHT_BIT"] and 1 < most < heads and heads * groups >= OVERLAPPED_GROUPS:
         first_half, second_half = prepared(range(heads // 2), most // 2), prepared(range(heads // 2, heads), most // 2)
         with in_parallel(clip.device, first_half):
             second_half()

@@ -159,9 +159,9 @@ def absorb_blocks(
         sums, by_column = carried(tl.zeros([ROWS, WIDTH], SUMS)), tl.zeros([ROWS, 8], tl.float32)
         for i in range(first, end):
             block = READ(source, i, BLOCK_N, WIDTH)
-            weights = tl.exp2(logits_of(queries, block, peak, BIASED)).to(tl.float16)
-            by_column += tl.sum(weights.reshape(ROWS, BLOCK_N // 8, 8), 1).to(tl.float32)  # each within one thread
-            sums = carried(tl.dot(weights, block[3], opened(sums), out_dtype=SUMS))
+            weights = tl.exp2(logits_of(queries, block, peak, BIASED))
+            by_column += tl.sum(weights.reshape(ROWS, BLOCK_N // 8, 8), 1)  # each within one thread
+            sums = carried(tl.dot(weights.to(tl.float16), block[3], opened(sums), out_dtype=SUMS))
         weight = tl.sum(by_column, 1)
         if (tl.max(weight, 0) > LARGEST_TOTAL) & (searched < end):
             searched = end
