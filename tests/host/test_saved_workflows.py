@@ -24,7 +24,7 @@ def test_a_saved_prompt_runs(server, release):
 
 @pytest.mark.parametrize("backend", ["auto", *BACKENDS])
 def test_a_prompt_saved_with_any_dense_backend_runs_and_the_log_says_if_it_gave_way(server, backend):
-    prompt = saved(RELEASES[-1], "api")
+    prompt = saved("0.1.0", "api")
     (patch,) = nodes_of(prompt, "AttentionBackendPatch").values()
     patch.update(backend=backend, strict=False)
     del patch["settings"]
