@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 import harness
@@ -110,6 +109,8 @@ def main() -> None:
         sys.exit("The sweep needs an NVIDIA or AMD GPU.")
     known, target = architecture_of(harness.DEVICE), target_of(harness.DEVICE)
     if harness.AS_CARD:  # Triton then refuses what would not fit that card
+        import triton
+
         triton.compiler.compiler.max_shared_mem = lambda device: known.shared_bytes
     best = {(kernel, dim): sweep(kernel, dim) for kernel, dim in itertools.product(options.kernels, options.dims)}
     rows = {}

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -104,6 +104,14 @@ def test_two_halves_of_the_heads_side_by_side_give_the_same_bits(device, monkeyp
     side_by_side = attend()
     assert overlap.call_count == 1
     assert torch.equal(side_by_side.output, in_turn.output) and torch.equal(side_by_side.error, in_turn.error)
+
+
+def test_an_interrupt_on_the_side_stream_still_joins_it(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", simulated := MagicMock())
+    interrupted = Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt), triton_drawing.in_parallel(torch.device("cuda"), interrupted):
+        pass
+    simulated.current_stream().wait_stream.assert_called_once_with(simulated.Stream())
 
 
 @every_executor

@@ -19,7 +19,7 @@ SMALL_LISTS_BYTES = 32 << 20  # less would save nothing that matters, and its la
 FEWEST_HEADS = 24  # a call with fewer, such as one rank's share, gets as much as one with these
 OVERLAPPED_GROUPS = 8192  # of all heads. A smaller call would wait for the CPU to make the extra launches
 PART_BLOCKS = 23  # of keys, for one program of the draw
-EIGHT_BIT_PARTS = 24  # at least. Quantized keys leave room for few heads, whose draw must still fill the GPU
+EIGHT_BIT_PARTS = 24  # roughly. Quantized keys leave room for few heads, whose draw must still fill the GPU
 DEVIATIONS = 4.0  # of room to spare, so that hardly any list runs over
 
 
@@ -109,8 +109,8 @@ def _heads_that_fit(clip: Clip) -> int:
 def draw_lists(clip: Clip, mark: Callable[[Clip, int], None], use: Callable[[range], None]) -> None:
     """Calls `use` with each set of heads when its lists are in `clip`. The sets take turns in the same buffers.
 
-    In 8 bits a set is so small that the idle end of each launch counts, so two halves of the heads run side by side.
-    Their buffers are made first, on the caller's stream: PyTorch would keep apart whatever another stream frees.
+    In 8 bits a set is so small that the idle end of each launch counts. So where two sets fit, two halves of the heads
+    run side by side. Their buffers are made first, on the caller's stream: PyTorch keeps each stream's memory apart.
     """
     from ..kernels.draw_keys import list_keys
 

@@ -80,11 +80,11 @@ def in_parallel(device: torch.device, launch: Callable[[], None] | None) -> Iter
         return
     main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
     side.wait_stream(main)
-    with torch.cuda.stream(side):
-        launch()
     try:
+        with torch.cuda.stream(side):
+            launch()
         yield
-    finally:
+    finally:  # also after an interrupt, or kernels that are still queued would write to memory that was freed
         main.wait_stream(side)
 
 
