@@ -3,6 +3,7 @@
 import pytest
 
 from attention_backends.backends.dense.table import BACKENDS
+from comfy_server import sampling_prompt
 from saved_workflows import RELEASES, add_saved_strategy, nodes_of, saved
 
 
@@ -17,6 +18,7 @@ def run(server, prompt):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_saved_prompt_runs(server, release):
+    run(server, sampling_prompt(backend="auto"))  # or the nodes that two releases share would come from the cache
     log = run(server, saved(release, "api"))
     assert "Windows (strategy) of layer 1" in log
     assert "Attention Benchmark: 315 tokens" in log
